@@ -1,0 +1,1 @@
+"""Output kinds, and copies to a device."""

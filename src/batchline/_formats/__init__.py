@@ -1,0 +1,1 @@
+"""Tar archives, batch files and field codecs."""

@@ -1,0 +1,1 @@
+"""Arguments, epochs and state: ties the layers below together."""

@@ -1,0 +1,1 @@
+"""Indexed sources of samples."""

@@ -1,0 +1,1 @@
+"""Runs tasks ahead and returns their results in order, knowing no sampler or format."""
