@@ -1,0 +1,52 @@
+// What the files of this module share.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#define NPY_NO_DEPRECATED_API NPY_1_22_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL batchline_numpy
+#ifndef BL_IMPORTS_NUMPY
+#define NO_IMPORT_ARRAY
+#endif
+#include <numpy/arrayobject.h>
+
+#include <cstdint>
+
+namespace nb = nanobind;
+
+namespace bl {
+
+inline PyArrayObject* array_of(nb::handle object) { return reinterpret_cast<PyArrayObject*>(object.ptr()); }
+
+inline nb::object checked(PyObject* result) {
+  if (!result) throw nb::python_error();
+  return nb::steal(result);
+}
+
+// Any integers as a contiguous int64 array; one that is already such is not copied.
+struct Integers {
+  explicit Integers(nb::handle object) {
+    const bool ready = PyArray_CheckExact(object.ptr()) && PyArray_TYPE(array_of(object)) == NPY_INT64 &&
+                       PyArray_ISCARRAY_RO(array_of(object));
+    array = ready ? nb::borrow(object) : checked(PyArray_FROM_OTF(object.ptr(), NPY_INT64, NPY_ARRAY_IN_ARRAY));
+    data = static_cast<const int64_t*>(PyArray_DATA(array_of(array)));
+    size = size_t(PyArray_SIZE(array_of(array)));
+  }
+
+  // Raises IndexError unless every value is in [0, n).
+  void check_below(uint64_t n, const char* what) const;
+
+  nb::object array;
+  const int64_t* data;
+  size_t size;
+};
+
+// An uninitialised, C-contiguous array in batch memory.
+nb::object empty(int ndim, const npy_intp* shape, PyArray_Descr* dtype);
+
+void bind_keys(nb::module_& m);
+void bind_memory(nb::module_& m);
+void bind_gather(nb::module_& m);
+void bind_stack(nb::module_& m);
+
+}  // namespace bl

@@ -1,0 +1,54 @@
+// Like arrays, one after another, into batch memory.
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+#include "core.h"
+#include "nogil.h"
+
+namespace bl {
+namespace {
+
+constexpr size_t kWorthReleasing = 256 << 10;  // bytes
+
+bool plain(PyObject* object) {
+  if (!PyArray_CheckExact(object)) return false;
+  return PyArray_IS_C_CONTIGUOUS(array_of(object)) && PyArray_ISNOTSWAPPED(array_of(object));
+}
+
+nb::object stack(nb::handle sequence) {
+  // The tuple keeps the arrays alive while the GIL is released.
+  const nb::object arrays = checked(PySequence_Tuple(sequence.ptr()));
+  const size_t count = size_t(PyTuple_GET_SIZE(arrays.ptr()));
+  if (count == 0 || !plain(PyTuple_GET_ITEM(arrays.ptr(), 0))) return nb::none();
+  PyArrayObject* first = array_of(PyTuple_GET_ITEM(arrays.ptr(), 0));
+  PyArray_Descr* dtype = PyArray_DESCR(first);
+  if (PyDataType_REFCHK(dtype) || PyArray_NDIM(first) >= 32) return nb::none();
+
+  std::vector<const char*> sources(count);
+  for (size_t i = 0; i < count; ++i) {
+    PyObject* item = PyTuple_GET_ITEM(arrays.ptr(), i);
+    if (!plain(item)) return nb::none();
+    PyArrayObject* array = array_of(item);
+    const bool same_type = PyArray_DESCR(array) == dtype || PyArray_EquivTypes(PyArray_DESCR(array), dtype);
+    if (!same_type || !PyArray_SAMESHAPE(array, first)) return nb::none();
+    sources[i] = PyArray_BYTES(array);
+  }
+
+  npy_intp shape[NPY_MAXDIMS] = {npy_intp(count)};
+  std::copy_n(PyArray_DIMS(first), PyArray_NDIM(first), shape + 1);
+  const size_t bytes = size_t(PyArray_NBYTES(first));
+  nb::object result = empty(PyArray_NDIM(first) + 1, shape, dtype);
+  char* out = PyArray_BYTES(array_of(result));
+  {
+    NoGil nogil(bytes * count >= kWorthReleasing);
+    for (size_t i = 0; i < count; ++i) memcpy(out + i * bytes, sources[i], bytes);
+  }
+  return result;
+}
+
+}  // namespace
+
+void bind_stack(nb::module_& m) { m.def("stack", &stack); }
+
+}  // namespace bl

@@ -1,0 +1,188 @@
+"""The default collation."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchline._collate.tensors import empty_tensor, is_plain_tensor, one_kind, to_tensor, torch_module
+from batchline._collate.tree import check_depth, fields, is_tensor, rebuild
+from batchline._native.core import empty, stack
+
+Path = tuple[Any, ...]
+
+_NUMBERS = (bool, int, float, complex, np.number, np.bool_, np.datetime64)
+_PYTHON_TYPES: dict[type, Any] = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
+
+
+def collate(samples: Sequence[Any]) -> Any:
+    """Turn a list of samples into a batch.
+
+    Arrays, tensors, numbers and lists of numbers are stacked. Tuples, other lists, mappings and dataclasses are
+    collated field by field and keep their type. Anything else stays in a list. If any field is a tensor, all are.
+    """
+    if not len(samples):
+        raise ValueError("cannot collate an empty list of samples")
+    return one_kind(collate_at((), samples))
+
+
+collate._user_code = False  # type: ignore[attr-defined]
+
+
+def collate_at(path: Path, values: Sequence[Any]) -> Any:
+    """Collate the values that the samples have at `path`."""
+    first = values[0]
+    if isinstance(first, np.ndarray):
+        batch = stack(values)
+        return _stack_arrays(path, values) if batch is None else batch
+    if isinstance(first, _NUMBERS):
+        return _stack_numbers(path, values)
+    if is_tensor(first):
+        return _stack_tensors(path, values)
+    if type(first) is list and _holds_numbers(values):
+        return _stack_lists(path, values)
+    if hasattr(type(first), "_stack"):
+        return type(first)._stack(list(values))
+    if fields(first) is None:
+        return _leave(path, values)
+    keys, columns = split(path, values)
+    return rebuild(first, keys, [collate_at((*path, key), column) for key, column in zip(keys, columns, strict=True)])
+
+
+def split(path: Path, values: Sequence[Any]) -> tuple[Sequence[Any], list[Sequence[Any]]]:
+    """Containers of one structure, as their keys and a column of values for each key."""
+    check_depth(len(path))
+    first = values[0]
+    found = fields(first)
+    assert found is not None
+    keys = found[0]
+    family: Any = (
+        (tuple, list) if isinstance(first, tuple | list) else Mapping if isinstance(first, Mapping) else type(first)
+    )
+    if not all(issubclass(kind, family) for kind in set(map(type, values))):
+        _mismatch(path, values, "kind", _type_name, lambda value: not isinstance(value, family))
+    if isinstance(first, tuple | list):
+        if len(set(map(len, values))) > 1:
+            _mismatch(path, values, "length", len)
+        return keys, list(zip(*values, strict=True))
+    if family is not Mapping:
+        return keys, [[getattr(value, key) for value in values] for key in keys]
+    names = first.keys()
+    if any(value.keys() != names for value in values):
+        _mismatch(path, values, "keys", lambda value: sorted(map(repr, value)), lambda value: value.keys() != names)
+    return keys, [[value[key] for value in values] for key in keys]
+
+
+def _holds_numbers(lists: Sequence[Any]) -> bool:
+    sample = next((value for value in lists if type(value) is list and value), None)
+    return sample is not None and all(issubclass(kind, _NUMBERS) for kind in set(map(type, sample)))
+
+
+def _stack_lists(path: Path, values: Sequence[Any]) -> Any:
+    if any(type(value) is not list for value in values):
+        return _stack_arrays(path, values)
+    if len(set(map(len, values))) > 1:
+        _mismatch(path, values, "shape", lambda value: (len(value),))
+    flat = [number for value in values for number in value]
+    if not all(issubclass(kind, _NUMBERS) for kind in set(map(type, flat))):
+        _mismatch(path, values, "kind", lambda v: sorted({*map(_type_name, v)}), lambda v: not _holds_numbers([v]))
+    return _stack_numbers(path, flat).reshape(len(values), -1)
+
+
+def _stack_numbers(path: Path, values: Sequence[Any]) -> Any:
+    kinds = set(map(type, values))
+    if not all(issubclass(kind, _NUMBERS) for kind in kinds):
+        return _stack_tensors(path, values) if any(map(is_tensor, values)) else _stack_arrays(path, values)
+    if len(kinds) == 1 and (dtype := _PYTHON_TYPES.get(type(values[0]))):
+        try:
+            return np.array(values, dtype)
+        except OverflowError:
+            pass
+    batch = np.array(values)
+    if batch.dtype.kind not in "biu" and all(issubclass(kind, int | np.integer) for kind in kinds):
+        # NumPy would round these to floats, or keep them as objects.
+        least, most = min(map(int, values)), max(map(int, values))
+        if least >= -(2**63) and most < (2**63 if least < 0 else 2**64):
+            return np.array([int(value) for value in values], np.int64 if most < 2**63 else np.uint64)
+        if batch.dtype.kind != "m":
+            raise OverflowError(f"{_place(path)} has integers from {least} to {most}, which no 64-bit type holds")
+    return batch
+
+
+def _stack_arrays(path: Path, values: Sequence[Any]) -> Any:
+    if any(map(is_tensor, values)):
+        return _stack_tensors(path, values)
+    if not all(map(_stackable, values)):
+        _mismatch(path, values, "kind", _type_name, lambda value: not _stackable(value))
+    arrays: list[NDArray[Any]] = [np.asanyarray(value) for value in values]
+    if len({array.shape for array in arrays}) > 1:
+        _mismatch(path, arrays, "shape", lambda array: array.shape)
+    if len({array.dtype.kind in "US" for array in arrays}) > 1:
+        _mismatch(path, arrays, "dtype", lambda array: array.dtype)
+    if any(type(array).__name__ == "MaskedArray" for array in arrays):
+        return np.ma.stack(arrays)
+    try:
+        dtype = np.result_type(*{array.dtype for array in arrays}).newbyteorder("=")
+    except TypeError:
+        _mismatch(path, arrays, "dtype", lambda array: array.dtype)
+    batch = empty((len(arrays), *arrays[0].shape), dtype)
+    for place, array in enumerate(arrays):
+        batch[place, ...] = array
+    return batch
+
+
+def _stackable(value: Any) -> bool:
+    return isinstance(value, (np.ndarray, *_NUMBERS)) or is_tensor(value) or _holds_numbers([value])
+
+
+def _stack_tensors(path: Path, values: Sequence[Any]) -> Any:
+    torch = torch_module()
+    first = values[0]
+    if is_tensor(first) and is_plain_tensor(first):
+        # With `out`, torch would cast other types down in silence. It refuses other shapes and gradients itself.
+        dtype = first.dtype
+        try:
+            if all(value.dtype is dtype for value in values):
+                return torch.stack(tuple(values), out=empty_tensor((len(values), *first.shape), dtype))
+        except (AttributeError, RuntimeError, TypeError):
+            pass
+    if not all(map(_stackable, values)):
+        _mismatch(path, values, "kind", _type_name, lambda value: not _stackable(value))
+    tensors = [value if is_tensor(value) else to_tensor(np.asarray(value)) for value in values]
+    if len({tensor.shape for tensor in tensors}) > 1:
+        _mismatch(path, tensors, "shape", lambda tensor: tuple(tensor.shape))
+    return torch.stack(tensors)
+
+
+def _leave(path: Path, values: Sequence[Any]) -> list[Any]:
+    # Were this let through, the result would hang on which sample happened to come first.
+    if len(set(map(type, values))) > 1 and any(_stackable(value) or fields(value) for value in values):
+        _mismatch(path, values, "kind", _type_name, lambda value: bool(_stackable(value) or fields(value)))
+    return list(values)
+
+
+def _type_name(value: Any) -> str:
+    return "None" if value is None else type(value).__name__
+
+
+def _place(path: Path) -> str:
+    return "sample" + "".join(f"[{key!r}]" for key in path)
+
+
+def _mismatch(
+    path: Path,
+    values: Sequence[Any],
+    quality: str,
+    describe: Callable[[Any], Any],
+    odd: Callable[[Any], bool] | None = None,
+) -> NoReturn:
+    expected = describe(values[0])
+    other = next(i for i, value in enumerate(values) if (odd(value) if odd else describe(value) != expected))
+    advice = "; pad them, for example with batchline.Pad, or pass a collate_fn" if quality in ("shape", "length") else ""
+    error = ValueError(
+        f"cannot collate {_place(path)}: sample 0 of the batch has {quality} {expected}, "
+        f"but sample {other} has {quality} {describe(values[other])}{advice}"
+    )
+    error.samples = (0, other)  # type: ignore[attr-defined]  # lets the loader name them
+    raise error

@@ -1,0 +1,42 @@
+"""Several finished batches as one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from batchline._collate.default import split
+from batchline._collate.tensors import one_kind, to_tensor, torch_module
+from batchline._collate.tree import fields, is_tensor, rebuild
+from batchline._native.core import empty
+from batchline._order.protocol import Indices
+
+
+def merge(batches: Sequence[Any], places: Indices) -> Any:
+    """The batch whose sample i is sample `places[i]` of `batches` laid end to end."""
+    return one_kind(_merge((), batches, places))
+
+
+def _merge(path: tuple[Any, ...], values: Sequence[Any], places: Indices) -> Any:
+    first = values[0]
+    if any(map(is_tensor, values)):
+        torch = torch_module()
+        return torch.cat([to_tensor(value) for value in values])[torch.from_numpy(places)]
+    if isinstance(first, np.ndarray):
+        if len({(type(value), value.shape[1:], value.dtype.kind in "US") for value in values}) > 1:
+            raise ValueError(f"the parts' batches differ in kind or shape at {path}")
+        batch = empty((len(places), *first.shape[1:]), np.result_type(*values))
+        targets = places.argsort()
+        start = 0
+        for value in values:
+            batch[targets[start : start + len(value)]] = value
+            start += len(value)
+        return batch
+    # A list of leaves has an entry for each sample; any other container has one for each field.
+    if isinstance(first, list) and not any(isinstance(v, np.ndarray) or is_tensor(v) or fields(v) for v in first):
+        if not all(isinstance(value, list) for value in values):
+            raise ValueError(f"the parts' batches differ in kind at {path}")
+        joined = [item for value in values for item in value]
+        return [joined[place] for place in places.tolist()] if joined else []
+    keys, columns = split(path, values)
+    return rebuild(first, keys, [_merge((*path, key), c, places) for key, c in zip(keys, columns, strict=True)])

@@ -1,0 +1,91 @@
+"""NumPy arrays as PyTorch tensors and back, sharing memory, also for the types that only one of them has."""
+
+import functools
+import math
+import sys
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchline._collate.tree import is_tensor, leaves, map_leaves
+from batchline._errors import require
+from batchline._native.core import empty
+
+
+@functools.cache
+def torch_module() -> Any:
+    return require("torch", "torch")
+
+
+def to_tensor(leaf: Any) -> Any:
+    """An array of numbers as a tensor. Anything else, arrays of text or dates too, is returned as it is."""
+    if not isinstance(leaf, np.ndarray | np.number | np.bool_):
+        return leaf
+    torch = torch_module()
+    array = np.asarray(leaf)
+    dtype = array.dtype
+    extended = dtype.type.__module__ == "ml_dtypes"
+    if dtype.kind not in "biufc" and not extended:
+        return leaf
+    flags = array.flags
+    if not (flags.writeable and dtype.isnative and flags.aligned and (flags.c_contiguous or _forward(array))):
+        array = array.astype(dtype.newbyteorder("="), order="C")
+    if extended:
+        return torch.from_numpy(array.view(f"i{dtype.itemsize}")).view(getattr(torch, dtype.name))
+    return torch.from_numpy(array)
+
+
+def _forward(array: NDArray[Any]) -> bool:
+    return all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
+
+
+def raw_view(tensor: Any) -> NDArray[Any]:
+    """A CPU tensor's memory as an array: of its own type, or of same-sized integers where NumPy lacks that."""
+    try:
+        return tensor.numpy(force=True)
+    except TypeError:
+        return tensor.detach().view(getattr(torch_module(), f"int{8 * tensor.element_size()}")).numpy(force=True)
+
+
+def to_array(leaf: Any) -> Any:
+    """A tensor as an array of the same type. Anything else is returned as it is."""
+    if not is_tensor(leaf):
+        return leaf
+    array = raw_view(leaf)
+    name = str(leaf.dtype).removeprefix("torch.")
+    if array.dtype.name == name:
+        return array
+    try:
+        import ml_dtypes
+
+        return array.view(getattr(ml_dtypes, name))
+    except (ImportError, AttributeError):
+        raise TypeError(f"NumPy has no {name}: install ml_dtypes if that has it, or use output='torch'") from None
+
+
+def empty_tensor(shape: tuple[int, ...], dtype: Any) -> Any:
+    """An uninitialised tensor in batch memory."""
+    torch = torch_module()
+    if not (size := math.prod(shape) * dtype.itemsize):
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    # Not a view of another tensor, so that it can be changed in place under autograd like any fresh one.
+    return torch.from_numpy(empty(size, np.uint8)).view(dtype).view(shape).detach()
+
+
+def is_plain_tensor(tensor: Any) -> bool:
+    """Whether a tensor is no more than strided numbers in main memory."""
+    torch = torch_module()
+    return (
+        type(tensor) is torch.Tensor
+        and tensor.is_cpu
+        and tensor.layout is torch.strided
+        and not (tensor.requires_grad or tensor.is_quantized or tensor.is_nested)
+    )
+
+
+def one_kind(batch: Any) -> Any:
+    """The batch with tensors throughout, if it holds any."""
+    if "torch" in sys.modules and any(map(is_tensor, leaves(batch))):
+        return map_leaves(to_tensor, batch)
+    return batch

@@ -1,0 +1,111 @@
+"""The containers that samples and batches are made of."""
+
+import copy
+import dataclasses
+import sys
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import numpy as np
+
+MOST_LEVELS = 64
+
+_PLAIN = frozenset((str, bytes, int, float, bool, type(None)))
+
+
+def is_tensor(value: Any) -> bool:
+    tensor = getattr(sys.modules.get("torch"), "Tensor", None)
+    return tensor is not None and isinstance(value, tensor)
+
+
+def fields(value: Any) -> tuple[Sequence[Any], Sequence[Any]] | None:
+    """A container's keys and values, or `None` for a leaf."""
+    if isinstance(value, tuple | list):
+        return range(len(value)), value
+    if isinstance(value, Mapping):
+        return list(value), list(value.values())
+    if hasattr(type(value), "__dataclass_fields__"):
+        names = [field.name for field in dataclasses.fields(value)]
+        return names, [getattr(value, name) for name in names]
+    return None
+
+
+def rebuild(like: Any, keys: Sequence[Any], values: list[Any]) -> Any:
+    """A container of the type of `like`, with new values under its keys."""
+    kind = type(like)
+    if kind is list:
+        return values
+    if kind is tuple:
+        return tuple(values)
+    if kind is dict:
+        return dict(zip(keys, values, strict=True))
+    if isinstance(like, tuple | list):
+        try:
+            # Past a named tuple's own __new__, whose checks and arguments are for one sample.
+            return tuple.__new__(kind, values) if hasattr(like, "_fields") else kind(values)
+        except TypeError:
+            return tuple(values) if isinstance(like, tuple) else values
+    if isinstance(like, MutableMapping):
+        return _rebuild_mutable(like, dict(zip(keys, values, strict=True)))
+    if isinstance(like, Mapping):
+        items = dict(zip(keys, values, strict=True))
+        try:
+            return kind(items)
+        except TypeError:
+            return items
+    clone = copy.copy(like)
+    for name, value in zip(keys, values, strict=True):
+        object.__setattr__(clone, name, value)
+    return clone
+
+
+def _rebuild_mutable(like: MutableMapping[Any, Any], items: dict[Any, Any]) -> Any:
+    # A copy keeps what a constructor cannot know: a defaultdict's factory, a tokenizer's encodings. A mapping that
+    # only wraps a dict would share it with its copy, and writing to that would change the sample.
+    clone = copy.copy(like)
+    state = getattr(clone, "__dict__", None)
+    if state is None and not isinstance(clone, dict) and not hasattr(clone, "__copy__"):
+        try:
+            return type(like)(items)  # type: ignore[call-arg]
+        except TypeError:
+            return items
+    for name, value in list((state or {}).items()):
+        if isinstance(value, dict | list) and value is not like:
+            vars(clone)[name] = copy.copy(value)
+    for key, value in items.items():
+        clone[key] = value
+    return clone
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any, depth: int = 0) -> Any:
+    """Apply `function` to every leaf but plain numbers and text. A container in which nothing changed is kept."""
+    kind = type(value)
+    if kind is np.ndarray:
+        return function(value)
+    if kind in _PLAIN or (kind is list and _PLAIN.issuperset(map(type, value))):
+        return value
+    if (found := fields(value)) is None:
+        return function(value)
+    check_depth(depth)
+    mapped = [map_leaves(function, item, depth + 1) for item in found[1]]
+    for new, old in zip(mapped, found[1], strict=True):
+        if new is not old:
+            return rebuild(value, found[0], mapped)
+    return value
+
+
+def leaves(value: Any) -> list[Any]:
+    """What `map_leaves` visits."""
+    found: list[Any] = []
+
+    def note(leaf: Any) -> Any:
+        found.append(leaf)
+        return leaf
+
+    map_leaves(note, value)
+    return found
+
+
+def check_depth(depth: int) -> None:
+    if depth >= MOST_LEVELS:
+        raise ValueError(f"a sample is nested more than {MOST_LEVELS} levels deep, or contains itself")

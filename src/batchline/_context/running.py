@@ -1,0 +1,98 @@
+"""The epoch, worker and random key of the code that this thread is running."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from batchline._native.core import mix
+
+if TYPE_CHECKING:
+    from numpy.random import Generator
+
+# Words that part the keys derived from one key. They are part of the stored order.
+_GENERATOR, _DRAW = 1, 2
+
+
+class WorkerInfo(NamedTuple):
+    id: int
+    num_workers: int
+    rank: int
+    world_size: int
+
+
+class Scope:
+    """What a batch's code may ask for. The loader moves `word` from sample to sample; the rest is made on demand."""
+
+    __slots__ = ("_draws", "_generator", "_made_for", "epoch", "key", "word")
+
+    def __init__(self, epoch: int | None, key: int, word: int = 0) -> None:
+        self.epoch = epoch
+        self.key = key
+        self.word = word
+        self._made_for: tuple[int, int] | None = None
+        self._generator: Generator | None = None
+        self._draws = 0
+
+    def _current(self) -> int:
+        if self._made_for != (self.key, self.word):
+            self._made_for, self._generator, self._draws = (self.key, self.word), None, 0
+        return mix(self.key, self.word)
+
+    def generator(self) -> "Generator":
+        key = self._current()
+        if self._generator is None:
+            self._generator = np.random.Generator(np.random.PCG64(mix(key, _GENERATOR)))
+        return self._generator
+
+    def draw(self) -> int:
+        key = self._current()
+        self._draws += 1
+        return mix(key, _DRAW, self._draws)
+
+
+class _Running(threading.local):
+    scope: Scope | None = None
+    worker: WorkerInfo | None = None
+    # Cell 0 holds the place in its batch of the sample being loaded, or -1, for whoever watches this worker.
+    progress = memoryview(bytearray(8)).cast("q")
+
+
+running = _Running()
+
+
+def rng() -> "Generator":
+    """The NumPy generator of the sample, or batch, that is being loaded. Outside a loader it is unseeded."""
+    scope = running.scope
+    return np.random.default_rng() if scope is None else scope.generator()
+
+
+def draw_key() -> int:
+    """64 random bits that follow the same key as `rng()`, at a fraction of a generator's cost."""
+    scope = running.scope
+    return int.from_bytes(os.urandom(8)) if scope is None else scope.draw()
+
+
+def epoch() -> int:
+    """The epoch that is being loaded; 0 outside a loader."""
+    scope = running.scope
+    return 0 if scope is None or scope.epoch is None else scope.epoch
+
+
+def worker_info() -> WorkerInfo | None:
+    """This worker's `id`, `num_workers`, `rank` and `world_size`; `None` outside a worker."""
+    return running.worker
+
+
+@contextmanager
+def keyed(key: int, epoch: int | None = None) -> Iterator[None]:
+    """Make `rng()` and `draw_key()` follow `key`, and `epoch()` give `epoch` if that is given."""
+    outer = running.scope
+    running.scope = Scope(outer.epoch if epoch is None and outer is not None else epoch, key)
+    try:
+        yield
+    finally:
+        running.scope = outer

@@ -1,0 +1,34 @@
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+_Allocator: TypeAlias = Callable[[int], NDArray[np.uint8]]
+
+def mix(key: int, /, *words: int) -> int:
+    """A new 64-bit key, from hashing in each word in turn."""
+
+def mix_each(key: int, words: ArrayLike, /) -> NDArray[np.uint64]:
+    """`mix(key, word)` for each word."""
+
+def permute(positions: ArrayLike, n: int, seed: int, /) -> NDArray[np.int64]:
+    """What stands at `positions` in the seed's permutation of 0 … n-1."""
+
+def empty(shape: int | Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
+    """An uninitialised array in batch memory, which is reused once no view of it is left."""
+
+def free_idle_memory() -> None:
+    """Free the blocks that wait to be reused."""
+
+def swap_allocator(allocator: _Allocator | None) -> _Allocator | None:
+    """Make `empty` take its larger arrays from `allocator` on this thread; returns the one before."""
+
+def stack(arrays: Sequence[Any], /) -> NDArray[Any] | None:
+    """The arrays stacked in batch memory, or `None` unless all are plain, contiguous and alike."""
+
+class Gather:
+    """Picks the same rows from each of several arrays. The indices are checked."""
+
+    def __init__(self, arrays: Iterable[NDArray[Any]], /) -> None: ...
+    def __call__(self, indices: ArrayLike, /) -> tuple[NDArray[Any], ...]: ...

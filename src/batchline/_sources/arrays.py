@@ -1,0 +1,187 @@
+"""Rows of arrays, memory maps and tensors."""
+
+import mmap
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from batchline._collate.default import collate_at
+from batchline._collate.tensors import is_plain_tensor, one_kind, raw_view, to_tensor, torch_module
+from batchline._collate.tree import is_tensor
+from batchline._errors import FormatError
+from batchline._native.core import Gather
+
+
+class Arrays:
+    """A sample is a row of each array: a tuple, a dict if they are named, or the bare row of a single one.
+
+    Each is a NumPy array or memory map, a tensor, the path of a `.npy` file (which is mapped), or a list.
+    """
+
+    _user_code = False
+
+    def __init__(self, /, *arrays: Any, **named: Any) -> None:
+        if bool(arrays) == bool(named):
+            raise TypeError("Arrays takes one or more arrays, either all by position or all by name")
+        self._set_up(arrays or tuple(named.values()), tuple(named) or None, bare=len(arrays) == 1)
+
+    @classmethod
+    def _like(cls, container: Any) -> "Arrays":
+        """Over a tuple or dict of arrays, with samples of the same structure."""
+        self = cls.__new__(cls)
+        if isinstance(container, tuple):
+            self._set_up(container, None, False, getattr(container, "_make", None))
+        else:
+            self._set_up(tuple(container.values()), tuple(container), False)
+        return self
+
+    def _set_up(self, given: Sequence[Any], names: Sequence[Any] | None, bare: bool, make: Any = None) -> None:
+        self._names, self._bare, self._make = names, bare, make
+        self._keys = names or range(len(given))
+        self._columns = [_column(key, value) for key, value in zip(self._keys, given, strict=True)]
+        lengths = [len(column) for column in self._columns]
+        if len(set(lengths)) > 1:
+            found = ", ".join(f"array {key!r} has {n}" for key, n in zip(self._keys, lengths, strict=True))
+            raise ValueError(f"the arrays must have the same number of rows, but {found}")
+        self._length = lengths[0]
+        self._tensors = any(map(is_tensor, self._columns))
+        raw = [_raw(column) for column in self._columns]
+        self._gather = Gather([array for array in raw if array is not None])
+        self._gathered = [array is not None for array in raw]
+        self._finishes = [self._finish(column, array) for column, array in zip(self._columns, raw, strict=True)]
+        self._direct = all(self._gathered) and not any(self._finishes)
+        self._tuples = not (bare or names or make)
+
+    def _finish(self, column: Any, raw: NDArray[Any] | None) -> Callable[[Any], Any] | None:
+        """What turns gathered rows into the batch's field, if they are not that already."""
+        if raw is None:
+            return None
+        if is_tensor(column):
+            from_numpy, dtype = torch_module().from_numpy, column.dtype
+            return from_numpy if f"torch.{raw.dtype}" == str(dtype) else lambda rows: from_numpy(rows).view(dtype)
+        if self._tensors:
+            return to_tensor
+        return None if raw.dtype.isnative else _in_native_order
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._pack(tuple([_row(column, index) for column in self._columns]))
+
+    def __getbatch__(self, indices: ArrayLike) -> Any:
+        rows = self._gather(indices)
+        if self._direct:
+            return rows if self._tuples else self._pack(rows)
+        gathered = iter(rows)
+        values = []
+        for key, column, native, finish in zip(self._keys, self._columns, self._gathered, self._finishes, strict=True):
+            if native:
+                values.append(finish(next(gathered)) if finish else next(gathered))
+            else:
+                values.append(_pick(() if self._bare else (key,), column, np.asarray(indices)))
+        batch = self._pack(tuple(values))
+        return batch if all(self._gathered) else one_kind(batch)
+
+    def _pack(self, values: tuple[Any, ...]) -> Any:
+        if self._names:
+            return dict(zip(self._names, values, strict=True))
+        return values[0] if self._bare else self._make(values) if self._make else values
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        # A subclass's own attributes go along; what is derived is made again.
+        rest = {name: value for name, value in vars(self).items() if name not in ("_gather", "_finishes", "_columns")}
+        return rest, [_portable(column) for column in self._columns]
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        vars(self).update(state[0])
+        self._set_up(state[1], self._names, self._bare, self._make)
+
+
+def is_column(value: Any) -> bool:
+    """Whether `Arrays` takes this as one of its arrays."""
+    return isinstance(value, list | range) or _is_npy(value) or bool(hasattr(value, "__array__") and np.ndim(value))
+
+
+def _is_npy(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike) and os.fspath(value).lower().endswith(".npy")
+
+
+def _column(key: Any, value: Any) -> Any:
+    if isinstance(value, str | os.PathLike):
+        value = _map_npy(value)
+    elif hasattr(value, "__array__") and not (isinstance(value, np.ndarray) or is_tensor(value)):
+        value = np.asarray(value)
+    if isinstance(value, list | tuple | range) or ((isinstance(value, np.ndarray) or is_tensor(value)) and value.ndim):
+        return value
+    found = "a single number" if hasattr(value, "ndim") else type(value).__name__
+    raise TypeError(f"array {key!r} must be an array, a tensor, a list or the path of a .npy file, not {found}")
+
+
+def _map_npy(path: Any) -> NDArray[Any]:
+    try:
+        return np.lib.format.open_memmap(os.path.expanduser(path), mode="r")
+    except OSError:
+        raise
+    except Exception as error:  # NumPy lets its header parser's exceptions through
+        raise FormatError(f"{os.fspath(path)} is not a whole .npy file of plain values: {error}") from error
+
+
+def _raw(column: Any) -> NDArray[Any] | None:
+    """The column's memory, if its rows can be copied as bytes."""
+    if is_tensor(column):
+        return raw_view(column) if is_plain_tensor(column) else None
+    # Text is left out because a batch holds strings in lists.
+    if type(column) in (np.ndarray, np.memmap, np.recarray) and not column.dtype.hasobject:
+        return None if column.ndim == 1 and column.dtype.kind in "SUT" else np.asarray(column)
+    return None
+
+
+def _in_native_order(rows: NDArray[Any]) -> NDArray[Any]:
+    return rows.astype(rows.dtype.newbyteorder("="))
+
+
+def _row(column: Any, index: Any) -> Any:
+    """A copy, so that a transform which works in place cannot change the dataset."""
+    row = column[index]
+    if isinstance(row, np.ndarray):
+        return row.astype(row.dtype.newbyteorder("="), order="C", subok=not isinstance(row, np.memmap))
+    if is_tensor(row):
+        return row.clone()
+    if isinstance(row, np.void):
+        return np.array(row, row.dtype.newbyteorder("="))
+    return row.item() if isinstance(row, np.str_ | np.bytes_) else row
+
+
+def _pick(path: tuple[Any, ...], column: Any, indices: NDArray[Any]) -> Any:
+    if is_tensor(column):
+        return column.index_select(0, torch_module().tensor(indices, device=column.device))
+    if isinstance(column, np.ndarray) and (column.ndim > 1 or column.dtype.kind not in "OSUT"):
+        return column[indices]
+    return collate_at(path, [_row(column, index) for index in indices.tolist()])
+
+
+class _Remap:
+    """Pickles as the view of a mapped file that it was made from, so that the bytes themselves do not travel."""
+
+    def __init__(self, root: "np.memmap[Any, Any]", view: NDArray[Any]) -> None:
+        offset = view.ctypes.data - root.ctypes.data
+        self.place = (root.filename, root.offset, root.nbytes, view.shape, view.dtype, offset, view.strides)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _remap, self.place
+
+
+def _remap(path: Any, start: int, size: int, shape: Any, dtype: Any, offset: int, strides: Any) -> NDArray[Any]:
+    return np.ndarray(shape, dtype, np.memmap(path, np.uint8, "r", start, (size,)), offset, strides)
+
+
+def _portable(column: Any) -> Any:
+    root = column
+    while isinstance(root, np.ndarray) and isinstance(root.base, np.ndarray):
+        root = root.base
+    mapped = isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap) and root.mode != "c"
+    return _Remap(root, column) if mapped and column.size and root.filename and os.path.exists(root.filename) else column

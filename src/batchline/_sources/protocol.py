@@ -1,0 +1,53 @@
+"""What an indexed source is, and how its optional parts are found.
+
+A source has `__len__` and `__getitem__`. It may add `__getitems__(indices)` (a list of samples),
+`__getbatch__(indices)` (a finished batch), `set_epoch(e)` and `seed(n)`. Ours may also have these:
+
+- `_user_code = False`: none of the user's code runs in it, so it suits threads and needs no seeded globals.
+- `_describe(index)`: where a sample is stored, for error notes.
+- `_parts`: the datasets that a view wraps.
+- `_prepare(indices)`: called in the consumer's process as each batch is planned. It must not block.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+
+def runs_user_code(thing: Any) -> bool:
+    """Whether using a source, transform or collate function may run code that is not ours."""
+    # A subclass inherits the mark, but not the promise.
+    ours = str(getattr(thing, "__module__", "")).startswith("batchline.")
+    return not ours or bool(getattr(thing, "_user_code", True))
+
+
+def batch_method(dataset: Any, name: str) -> Callable[[Any], Any] | None:
+    """The dataset's `__getbatch__` or `__getitems__`, unless that would bypass a subclass's own `__getitem__`."""
+    # Looked for on the class: a wrapper whose __getattr__ forwards everything has not got the method itself.
+    for kind in type(dataset).__mro__:
+        if name in vars(kind):
+            return getattr(dataset, name, None)
+        if "__getitem__" in vars(kind):
+            break
+    return None
+
+
+def parts(dataset: Any) -> Iterator[Any]:
+    """The dataset, and every dataset that our views wrap beneath it."""
+    yield dataset
+    for part in getattr(dataset, "_parts", ()) if hasattr(type(dataset), "__getbatch__") else ():
+        yield from parts(part)
+
+
+def hooks(dataset: Any, name: str) -> list[Callable[[int], Any]]:
+    """The `set_epoch` or `seed` methods in a dataset and its parts."""
+    unique = {id(part): part for part in parts(dataset)}
+    return [method for part in unique.values() if callable(method := getattr(part, name, None))]
+
+
+def describe(dataset: Any, index: Any) -> str:
+    """A sample's index, with its place in storage where the source knows that."""
+    try:
+        place = dataset._describe(index) if hasattr(type(dataset), "_describe") else ""
+    except Exception:  # the error being described matters more
+        place = ""
+    return f"index {index!r} ({place})" if place else f"index {index!r}"
