@@ -1,0 +1,146 @@
+"""A shuffle that keeps few shards open at once, and lets each rank fetch only its own."""
+
+import copy
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from batchline._errors import integer
+from batchline._native import core
+from batchline._order.basic import MOST_POSITIONS
+from batchline._order.inputs import digest, frozen, integers, starts_of
+from batchline._order.parts import Recent, key_for, shuffle_within, shuffled
+from batchline._order.protocol import Indices
+
+
+class _Line(NamedTuple):
+    """An epoch's shards that are not empty, laid end to end. A slot is a shard's number along the line."""
+
+    shards: Indices
+    starts: Indices
+
+
+def default_lanes(world_size: int) -> int:
+    """The smallest multiple of the world size that is at least 16, and at least 4 for each rank."""
+    return world_size * max(4, -(-16 // world_size))
+
+
+class ShardSampler:
+    """A permutation of samples that lie in shards of `counts` samples each.
+
+    The shuffled shards are laid end to end and cut into `lanes` equal lanes, each shard is shuffled within, and
+    position p comes from lane p mod `lanes`. So only `lanes` shards are open at once, and when the world size divides
+    `lanes`, each rank reads only its own lanes. `None` lets the loader choose by the world size.
+    """
+
+    def __init__(self, counts: ArrayLike, lanes: int | None = None) -> None:
+        self._counts = integers("counts", counts).copy()
+        self._starts = starts_of("counts", self._counts)
+        self._digest = digest(self._counts)
+        self._asked_lanes = None if lanes is None else integer("lanes", lanes, 1, MOST_POSITIONS)
+        self._lanes = self._asked_lanes or default_lanes(1)
+        self._lines = Recent[_Line]()
+
+    @property
+    def counts(self) -> Indices:
+        return frozen(self._counts)
+
+    @property
+    def lanes(self) -> int:
+        return self._lanes
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def indices_at(self, positions: Indices, seed: int) -> Indices:
+        return self._indices(*self._locate(positions, seed), seed)
+
+    def fingerprint(self) -> dict[str, Any]:
+        shards = len(self._counts)
+        return {"kind": "shard", "n": len(self), "shards": shards, "counts": self._digest, "lanes": self._lanes}
+
+    def _adapt(self, world_size: int, saved: dict[str, Any] | None) -> Self:
+        """This sampler with the lanes of a loaded state, else those asked for, else those that suit the ranks."""
+        lanes = saved.get("lanes") if saved and saved.get("kind") == "shard" else None
+        if type(lanes) is not int or not 0 < lanes <= MOST_POSITIONS:  # the loader reports a state that does not fit
+            lanes = self._asked_lanes or default_lanes(world_size)
+        if lanes == self._lanes:
+            return self
+        adapted = copy.copy(self)
+        adapted._lanes = lanes
+        return adapted
+
+    def _spares(self, positions: Indices, seed: int, count: int) -> Indices:
+        """`count` rows of stand-ins: other samples of each position's shard, which is open anyway.
+
+        A position's stand-ins differ from one another until the shard has no more. A shard of one sample has none,
+        and borrows from the next along the line.
+        """
+        positions = integers("positions", positions, len(self))
+        shards, offsets = self._locate(positions, seed)
+        sizes = self._counts[shards]
+        others = np.maximum(sizes - 1, 1)
+        first = (core.mix_each(key_for(seed, b"spares"), positions) % others.astype(np.uint64)).astype(np.int64)
+        alone = np.flatnonzero(sizes == 1)
+        places = self._places(positions[alone])
+        spares = np.empty((count, len(positions)), np.int64)
+        for row in range(count):
+            spares[row] = self._indices(shards, (offsets + 1 + (first + row) % others) % sizes, seed)
+            if len(alone):
+                following = (places + 1 + row % max(len(self) - 1, 1)) % len(self)
+                spares[row, alone] = self._indices(*self._shards_at(following, seed), seed)
+        return spares
+
+    def _shards_of(self, indices: Indices) -> Indices:
+        """The shard that holds each index."""
+        return np.searchsorted(self._starts, indices, "right") - 1
+
+    def _upcoming(self, positions: Indices, seed: int, ahead: int | None = 1) -> tuple[Indices, Indices]:
+        """What a downloader should fetch for the lanes of `positions`, each read from the earliest of them in it.
+
+        Gives the shard then open in each lane and the `ahead` after it (None: to the lane's end), and the position
+        that first needs each. They come in order of need, each shard once. For rank r of W at position p, pass
+        `range(p + r, min(p + W * lanes, len(self)), W)`, or simply the positions of its next few batches.
+        """
+        positions = np.sort(integers("positions", positions, len(self)))
+        lanes, earliest = np.unique(positions % self._lanes, return_index=True)
+        positions = positions[earliest]
+        line = self._lines.get(seed, self._line)
+        places = self._places(positions)
+        first = np.searchsorted(line.starts, places, "right") - 1
+        spans = np.searchsorted(line.starts, self._lane_starts(lanes + 1), "left") - first
+        if ahead is not None:
+            spans = np.minimum(spans, ahead + 1)
+        owners = np.repeat(np.arange(len(lanes)), spans)
+        slots = np.arange(len(owners)) + (first - (np.cumsum(spans) - spans))[owners]
+        needed_at = positions[owners] + np.maximum(line.starts[slots] - places[owners], 0) * self._lanes
+        by_need = np.argsort(needed_at, kind="stable")
+        chosen = by_need[np.sort(np.unique(slots[by_need], return_index=True)[1])]
+        return line.shards[slots[chosen]], needed_at[chosen]
+
+    def _line(self, seed: int) -> _Line:
+        shards = shuffled(len(self._counts), key_for(seed, b"shards"))
+        shards = shards[self._counts[shards] > 0]
+        return _Line(shards, starts_of("counts", self._counts[shards]))
+
+    def _lane_starts(self, lanes: Indices) -> Indices:
+        length, longer = divmod(len(self), self._lanes)
+        return lanes * length + np.minimum(lanes, longer)
+
+    def _places(self, positions: Indices) -> Indices:
+        """Where along the line each position reads."""
+        depths = positions // self._lanes
+        return self._lane_starts(positions - depths * self._lanes) + depths
+
+    def _shards_at(self, places: Indices, seed: int) -> tuple[Indices, Indices]:
+        line = self._lines.get(seed, self._line)
+        slots = np.searchsorted(line.starts, places, "right") - 1
+        return line.shards[slots], places - line.starts[slots]
+
+    def _locate(self, positions: Indices, seed: int) -> tuple[Indices, Indices]:
+        """Each position's shard, and how far into that shard's shuffle it is."""
+        return self._shards_at(self._places(integers("positions", positions, len(self))), seed)
+
+    def _indices(self, shards: Indices, offsets: Indices, seed: int) -> Indices:
+        return self._starts[shards] + shuffle_within(shards, offsets, self._counts[shards], key_for(seed, b"members"))
