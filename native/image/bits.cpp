@@ -1,0 +1,75 @@
+#include "bits.h"
+
+#include "markers.h"
+
+namespace bl::image {
+
+namespace {
+
+// More than one MCU can read: 10 blocks of 64 symbols of 31 bits.
+constexpr size_t kPadding = 4096;
+// Some cameras leave a few bytes after their data, with no other sign of where it ends.
+constexpr int kStrayBytes = 4;
+
+constexpr char kEndsEarly[] = "its pixel data ends before the image is complete";
+
+}  // namespace
+
+const uint8_t* ScanData::load(const uint8_t* at, const uint8_t* end, int restart_every) {
+  uint8_t* const begin = bytes_.uninitialised(end - at + kPadding);
+  uint8_t* out = begin;
+  ends_.clear();
+  restart_every_ = restart_every ? restart_every : INT64_MAX;
+  for (;;) {
+    auto mark = static_cast<const uint8_t*>(std::memchr(at, 0xFF, end - at));
+    if (!mark) throw Damaged(kCut);
+    out = std::copy(at, mark, out);
+    at = mark;
+    while (at < end && *at == 0xFF) ++at;
+    if (at == end) throw Damaged(kCut);
+    int marker = *at++;
+    if (marker == 0) {
+      *out++ = 0xFF;
+      continue;
+    }
+    ends_.push_back(out - begin);
+    if ((marker & ~7) != 0xD0) break;
+    if (size_t(marker & 7) != (ends_.size() - 1) % 8) throw Damaged("its restart markers are out of order");
+  }
+  std::memset(out, 0, kPadding);
+  return at - 2;
+}
+
+Bits ScanData::start() { return open(0); }
+
+Bits ScanData::open(size_t interval) {
+  if (interval == ends_.size()) throw Damaged(kEndsEarly);
+  interval_ = interval;
+  mcus_left_ = restart_every_;
+  limit_ = bytes_.data() + ends_[interval] + 8;  // Bits runs up to 8 bytes ahead
+  Bits bits{bytes_.data() + (interval ? ends_[interval - 1] : 0)};
+  bits.refill();
+  return bits;
+}
+
+Bits ScanData::restart(Bits bits) {
+  finish(bits);  // throws if `bits` is past the limit
+  bits = open(interval_ + 1);
+  --mcus_left_;
+  return bits;
+}
+
+void ScanData::finish(Bits bits) const {
+  const uint8_t* end = bytes_.data() + ends_[interval_];
+  int64_t left = (end - bits.next) * 8 + int64_t(bits.count);
+  if (left < 0) throw Damaged(kEndsEarly);
+  if (left / 8 <= kStrayBytes) return;
+  // A writer fills its last byte with ones. Bytes after such an end, and zeros, are padding and not lost pixels.
+  const uint8_t* rest = end - left / 8;
+  int fill = (1 << left % 8) - 1;
+  if (fill && (rest[-1] & fill) == fill) return;
+  if (std::all_of(rest, end, [&](uint8_t byte) { return byte == *rest; })) return;
+  throw Damaged("pixel data is left over when the image is complete");
+}
+
+}  // namespace bl::image

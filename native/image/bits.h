@@ -1,0 +1,72 @@
+// The bits of a scan.
+#pragma once
+
+#include <vector>
+
+#include "common.h"
+
+namespace bl::image {
+
+// Reads without bounds checks or branches; ScanData says how far that is safe.
+struct Bits {
+  const uint8_t* next;
+  uint64_t word = 0;   // the coming bits, from the top
+  uint64_t count = 0;  // how many of them may be dropped
+
+  // Makes at least 56 bits ready.
+  BL_INLINE void refill() {
+    uint64_t bytes;
+    std::memcpy(&bytes, next, 8);
+#if __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__
+    bytes = __builtin_bswap64(bytes);
+#endif
+    word |= bytes >> count;
+    next += (count ^ 63) >> 3;
+    count |= 56;
+  }
+  // 1 <= n <= 32.
+  BL_INLINE uint64_t peek(uint64_t n) const { return word >> (-n & 63); }
+  BL_INLINE void drop(uint64_t n) { word <<= n, count -= n; }
+  // 0 <= n <= 32.
+  BL_INLINE uint32_t take(uint64_t n) {
+    uint32_t value = uint32_t(word >> 1 >> (63 - n));
+    drop(n);
+    return value;
+  }
+  // A number of `size` bits, which is negative if the first of them is 0.
+  BL_INLINE int take_signed(uint64_t size) {
+    int negative = int(word >> 63) - 1;
+    return int(take(size)) + (negative & (1 - (1 << size)));
+  }
+};
+
+// A scan's data without its stuffed bytes, cut into intervals at its restart markers.
+// Call `before_mcu` ahead of each MCU and `finish` after the last: then no read leaves the buffer.
+class ScanData {
+ public:
+  // Loads the scan that starts at `at`, and returns where its closing marker is.
+  const uint8_t* load(const uint8_t* at, const uint8_t* end, int restart_every);
+  size_t size() const { return ends_.back(); }
+  Bits start();
+
+  // Returns whether a new interval begins, which resets the decoder's predictions.
+  BL_INLINE bool before_mcu(Bits& bits) {
+    if (__builtin_expect(mcus_left_-- > 0 && bits.next <= limit_, 1)) return false;
+    bits = restart(bits);
+    return true;
+  }
+  // Checks that the MCUs used up the interval. That is how most damage shows, since JPEG has no checksum.
+  void finish(Bits bits) const;
+
+ private:
+  Bits restart(Bits bits);
+  Bits open(size_t interval);
+
+  Buffer<uint8_t> bytes_;
+  std::vector<size_t> ends_;
+  size_t interval_ = 0;
+  int64_t restart_every_ = 0, mcus_left_ = 0;
+  const uint8_t* limit_ = nullptr;
+};
+
+}  // namespace bl::image
