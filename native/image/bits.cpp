@@ -40,28 +40,17 @@ const uint8_t* ScanData::load(const uint8_t* at, const uint8_t* end, int restart
   return at - 2;
 }
 
-Bits ScanData::start() { return open(0); }
-
-Bits ScanData::open(size_t interval) {
+const uint8_t* ScanData::open(size_t interval) {
   if (interval == ends_.size()) throw Damaged(kEndsEarly);
   interval_ = interval;
   mcus_left_ = restart_every_;
   limit_ = bytes_.data() + ends_[interval] + 8;  // Bits runs up to 8 bytes ahead
-  Bits bits{bytes_.data() + (interval ? ends_[interval - 1] : 0)};
-  bits.refill();
-  return bits;
+  return bytes_.data() + (interval ? ends_[interval - 1] : 0);
 }
 
-Bits ScanData::restart(Bits bits) {
-  finish(bits);  // throws if `bits` is past the limit
-  bits = open(interval_ + 1);
-  --mcus_left_;
-  return bits;
-}
-
-void ScanData::finish(Bits bits) const {
+void ScanData::check_end(const uint8_t* next, uint32_t count) const {
   const uint8_t* end = bytes_.data() + ends_[interval_];
-  int64_t left = (end - bits.next) * 8 + int64_t(bits.count);
+  int64_t left = (end - next) * 8 + count;
   if (left < 0) throw Damaged(kEndsEarly);
   if (left / 8 <= kStrayBytes) return;
   // A writer fills its last byte with ones. Bytes after such an end, and zeros, are padding and not lost pixels.

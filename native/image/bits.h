@@ -11,7 +11,7 @@ namespace bl::image {
 struct Bits {
   const uint8_t* next;
   uint64_t word = 0;   // the coming bits, from the top
-  uint64_t count = 0;  // how many of them may be dropped
+  uint32_t count = 0;  // how many of them may be dropped
 
   // Makes at least 56 bits ready.
   BL_INLINE void refill() {
@@ -25,16 +25,16 @@ struct Bits {
     count |= 56;
   }
   // 1 <= n <= 32.
-  BL_INLINE uint64_t peek(uint64_t n) const { return word >> (-n & 63); }
-  BL_INLINE void drop(uint64_t n) { word <<= n, count -= n; }
+  BL_INLINE uint64_t peek(uint32_t n) const { return word >> (-n & 63); }
+  BL_INLINE void drop(uint32_t n) { word <<= n, count -= n; }
   // 0 <= n <= 32.
-  BL_INLINE uint32_t take(uint64_t n) {
+  BL_INLINE uint32_t take(uint32_t n) {
     uint32_t value = uint32_t(word >> 1 >> (63 - n));
     drop(n);
     return value;
   }
   // A number of `size` bits, which is negative if the first of them is 0.
-  BL_INLINE int take_signed(uint64_t size) {
+  BL_INLINE int take_signed(uint32_t size) {
     int negative = int(word >> 63) - 1;
     return int(take(size)) + (negative & (1 - (1 << size)));
   }
@@ -47,20 +47,23 @@ class ScanData {
   // Loads the scan that starts at `at`, and returns where its closing marker is.
   const uint8_t* load(const uint8_t* at, const uint8_t* end, int restart_every);
   size_t size() const { return ends_.back(); }
-  Bits start();
+  Bits start() { return Bits{open(0)}; }
 
   // Returns whether a new interval begins, which resets the decoder's predictions.
   BL_INLINE bool before_mcu(Bits& bits) {
     if (__builtin_expect(mcus_left_-- > 0 && bits.next <= limit_, 1)) return false;
-    bits = restart(bits);
+    finish(bits);  // throws if `bits` is past the limit
+    bits = Bits{open(interval_ + 1)};
+    --mcus_left_;
     return true;
   }
   // Checks that the MCUs used up the interval. That is how most damage shows, since JPEG has no checksum.
-  void finish(Bits bits) const;
+  BL_INLINE void finish(const Bits& bits) const { check_end(bits.next, bits.count); }
 
  private:
-  Bits restart(Bits bits);
-  Bits open(size_t interval);
+  // These take and give plain numbers, so that the caller's Bits can stay in registers.
+  const uint8_t* open(size_t interval);
+  void check_end(const uint8_t* next, uint32_t count) const;
 
   Buffer<uint8_t> bytes_;
   std::vector<size_t> ends_;

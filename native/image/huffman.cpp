@@ -63,16 +63,16 @@ void Pairs::build(CodeList list) {
         bool fits = second.needs <= spare && first.bits + second.bits <= kMostBits;
         if (fits) {
           steps[index + rest] = {uint8_t(first.bits + second.bits), uint8_t(first.advance + second.advance)};
-          values[index + rest] = {first.advance, value, uint16_t(second.bias - (head << second.bits)), 0};
+          values[index + rest] = {first.advance, value, uint16_t(second.bias - (head << second.bits))};
         } else {
           steps[index + rest] = {first.bits, first.advance};
-          values[index + rest] = {1, 0, first.bias, 0};
+          values[index + rest] = {1, 0, first.bias};
         }
       }
     }
     for (; rest < count; ++rest) {
       steps[index + rest] = {first.bits, first.advance};
-      values[index + rest] = {1, 0, first.bias, 0};
+      values[index + rest] = {1, 0, first.bias};
     }
     index += count;
   }

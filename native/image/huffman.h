@@ -47,17 +47,16 @@ struct Pairs {
   struct Step {
     uint8_t bits, advance;
   };
-  struct Values {
+  struct alignas(8) Values {
     int16_t first_advance, first;  // a lone symbol has a first of 0, where it does no harm
     uint16_t last_bias;            // the last value is this plus all the step's bits, modulo 2**16
-    uint16_t unused;
   };
 
   void build(CodeList list);
 
-  Codes codes;
   Step steps[kLookSize];
   Values values[kLookSize];
+  Codes codes;
 };
 
 }  // namespace bl::image

@@ -40,7 +40,7 @@ template <bool kKeep>
 BL_INLINE void read_ac(Bits& bits, const Pairs& table, int16_t* out) {
   static_assert(2 * Pairs::kMostBits + kLookBits <= 56, "one refill must serve two steps and the lookup after them");
   size_t k = 0, index, next;
-  uint64_t used;
+  uint32_t used;
   auto look = [&]() __attribute__((always_inline)) {
     index = bits.peek(kLookBits);
     used = table.steps[index].bits;
