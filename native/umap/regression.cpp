@@ -1,0 +1,209 @@
+// A small network's training step. Its matrices fit in a core's cache and are too small to split between threads, so
+// each thread takes whole rows of the batch through all the layers.
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "parallel.h"
+#include "umap.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+
+#define BL_FMA __attribute__((target("avx2,fma")))
+
+namespace bl {
+namespace {
+
+// The moments of a unit that has fallen silent decay into denormal numbers, which are slow.
+class FlushDenormals {
+ public:
+  FlushDenormals() : saved_(_mm_getcsr()) { _mm_setcsr(saved_ | 0x8040); }
+  ~FlushDenormals() { _mm_setcsr(saved_); }
+
+ private:
+  unsigned saved_;
+};
+
+// out (rows × width) = left (rows × depth, with these strides) times right (depth × width).
+struct Product {
+  const float* left;
+  size_t row_stride, depth_stride;
+  const float* right;
+  float* out;
+  size_t rows, depth, width;
+  const float* bias = nullptr;  // added to every row
+  bool relu = false;
+  const float* gate = nullptr;  // out is zero where this, of the same shape, is not positive
+};
+
+template <int Rows>
+BL_FMA inline void multiply_tile(const Product& job, size_t row, size_t column) {
+  const __m256 zero = _mm256_setzero_ps();
+  const size_t row_stride = job.row_stride, depth_stride = job.depth_stride, width = job.width;
+  __m256 sums[2 * Rows];
+#pragma GCC unroll 12
+  for (int s = 0; s < 2 * Rows; ++s) sums[s] = job.bias ? _mm256_loadu_ps(job.bias + column + s % 2 * 8) : zero;
+  const float *left = job.left + row * row_stride, *right = job.right + column;
+  for (size_t k = job.depth; k; --k, left += depth_stride, right += width) {
+    const __m256 low = _mm256_loadu_ps(right), high = _mm256_loadu_ps(right + 8);
+#pragma GCC unroll 6
+    for (int r = 0; r < Rows; ++r) {
+      const __m256 factor = _mm256_set1_ps(left[r * row_stride]);
+      sums[2 * r] = _mm256_fmadd_ps(factor, low, sums[2 * r]);
+      sums[2 * r + 1] = _mm256_fmadd_ps(factor, high, sums[2 * r + 1]);
+    }
+  }
+#pragma GCC unroll 12
+  for (int s = 0; s < 2 * Rows; ++s) {
+    const size_t at = (row + s / 2) * width + column + s % 2 * 8;
+    __m256 value = job.relu ? _mm256_max_ps(zero, sums[s]) : sums[s];
+    if (job.gate) value = _mm256_and_ps(value, _mm256_cmp_ps(_mm256_loadu_ps(job.gate + at), zero, _CMP_GT_OQ));
+    _mm256_storeu_ps(job.out + at, value);
+  }
+}
+
+BL_FMA void multiply(const Product& job) {
+  for (size_t column = 0; column < job.width; column += Regression::kAlign) {
+    size_t row = 0;
+    for (; row + 6 <= job.rows; row += 6) multiply_tile<6>(job, row, column);
+    for (; row + 2 <= job.rows; row += 2) multiply_tile<2>(job, row, column);
+    if (row < job.rows) multiply_tile<1>(job, row, column);
+  }
+}
+
+BL_FMA void add(float* __restrict total, const float* __restrict part, size_t count) {
+  for (size_t i = 0; i < count; ++i) total[i] += part[i];
+}
+
+BL_FMA void adam_step(float* values, const float* gradient, float* mean, float* square, size_t count, const Adam adam,
+                      size_t step) {
+  const float rate = adam.rate / float(1 - std::pow(double(adam.beta1), double(step)));
+  const float unbias = 1 / float(1 - std::pow(double(adam.beta2), double(step)));
+  for (size_t i = 0; i < count; i += 8) {
+    const __m256 g = _mm256_loadu_ps(gradient + i);
+    const __m256 m = adam.beta1 * _mm256_loadu_ps(mean + i) + (1 - adam.beta1) * g;
+    const __m256 v = adam.beta2 * _mm256_loadu_ps(square + i) + (1 - adam.beta2) * g * g;
+    const __m256 kept = (1 - adam.rate * adam.decay) * _mm256_loadu_ps(values + i);
+    _mm256_storeu_ps(mean + i, m);
+    _mm256_storeu_ps(square + i, v);
+    _mm256_storeu_ps(values + i, kept - rate * m / (_mm256_sqrt_ps(v * unbias) + 1e-8f));
+  }
+}
+
+}  // namespace
+
+bool Regression::available() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+
+Regression::Regression(std::vector<size_t> widths, size_t threads)
+    : widths_(std::move(widths)), offsets_{0}, threads_(threads) {
+  for (size_t layer = 0; layer + 1 < widths_.size(); ++layer) {
+    offsets_.push_back(offsets_.back() + (widths_[layer] + 1) * widths_[layer + 1]);
+  }
+  mean_ = square_ = transposed_ = std::vector<float>(size());
+}
+
+float Regression::step(float* parameters, const float* inputs, size_t input_width, const float* targets,
+                       size_t target_width, size_t rows, const Adam& adam) {
+  const size_t layers = widths_.size() - 1, shares = (rows + kShareRows - 1) / kShareRows;
+  while (shares_.size() < shares) {
+    Share share{};
+    for (size_t width : widths_) share.values.emplace_back(kShareRows * width);
+    share.error.resize(kShareRows * *std::max_element(widths_.begin(), widths_.end()));
+    share.next_error = share.error;
+    share.gradient.resize(size());
+    shares_.push_back(std::move(share));
+  }
+  if (steps_++ == 0) {
+    for (size_t layer = 0; layer < layers; ++layer) transpose(parameters, layer);
+  }
+  parallel_for(shares, threads_, [&](size_t task) {
+    const FlushDenormals flush;
+    const size_t first = task * kShareRows, count = std::min(kShareRows, rows - first);
+    for (size_t row = 0; row < count; ++row) {
+      std::copy_n(inputs + (first + row) * input_width, input_width, &shares_[task].values[0][row * widths_[0]]);
+    }
+    differentiate(shares_[task], parameters, targets + first * target_width, target_width, count, 1.0f / rows);
+  });
+  parallel_for(layers, std::min(threads_, shares), [&](size_t layer) {
+    const FlushDenormals flush;
+    update(parameters, layer, shares, adam);
+    transpose(parameters, layer);
+  });
+  float loss = 0;
+  for (size_t task = 0; task < shares; ++task) loss += shares_[task].loss;
+  return loss / rows;
+}
+
+void Regression::differentiate(Share& share, const float* parameters, const float* targets, size_t target_width,
+                               size_t rows, float weight) const {
+  const size_t layers = widths_.size() - 1, last = widths_.back();
+  for (size_t layer = 0; layer < layers; ++layer) {
+    const size_t in = widths_[layer], out = widths_[layer + 1];
+    const float* weights = parameters + offsets_[layer];
+    multiply({share.values[layer].data(), in, 1, weights, share.values[layer + 1].data(), rows, in, out,
+              weights + in * out, layer + 1 < layers});
+  }
+
+  share.loss = 0;
+  std::fill_n(share.error.begin(), rows * last, 0.0f);
+  for (size_t row = 0; row < rows; ++row) {
+    float* error = &share.error[row * last];
+    float squared = 0;
+    for (size_t axis = 0; axis < target_width; ++axis) {
+      error[axis] = share.values[layers][row * last + axis] - targets[row * target_width + axis];
+      squared += error[axis] * error[axis];
+    }
+    share.loss += std::log(1 + squared);
+    for (size_t axis = 0; axis < target_width; ++axis) error[axis] *= 2 * weight / (1 + squared);
+  }
+
+  for (size_t layer = layers; layer--;) {
+    const size_t in = widths_[layer], out = widths_[layer + 1];
+    const float *values = share.values[layer].data(), *error = share.error.data();
+    float* gradient = &share.gradient[offsets_[layer]];
+    multiply({values, 1, in, error, gradient, in, rows, out});
+    std::fill_n(gradient + in * out, out, 0.0f);
+    for (size_t row = 0; row < rows; ++row) add(gradient + in * out, error + row * out, out);
+    if (layer == 0) break;
+    multiply({error, out, 1, &transposed_[offsets_[layer]], share.next_error.data(), rows, out, in, nullptr, false,
+              values});
+    share.error.swap(share.next_error);
+  }
+}
+
+void Regression::update(float* parameters, size_t layer, size_t shares, const Adam& adam) {
+  const size_t at = offsets_[layer], count = offsets_[layer + 1] - at;
+  float* gradient = &shares_[0].gradient[at];
+  for (size_t task = 1; task < shares; ++task) add(gradient, &shares_[task].gradient[at], count);
+  adam_step(parameters + at, gradient, &mean_[at], &square_[at], count, adam, steps_);
+}
+
+void Regression::transpose(const float* parameters, size_t layer) {
+  const size_t in = widths_[layer], out = widths_[layer + 1];
+  const float* from = parameters + offsets_[layer];
+  float* to = &transposed_[offsets_[layer]];
+  for (size_t i = 0; i < in; i += 4) {
+    for (size_t o = 0; o < out; o += 4) {
+      __m128 tile[4];
+      for (size_t k = 0; k < 4; ++k) tile[k] = _mm_loadu_ps(from + (i + k) * out + o);
+      _MM_TRANSPOSE4_PS(tile[0], tile[1], tile[2], tile[3]);
+      for (size_t k = 0; k < 4; ++k) _mm_storeu_ps(to + (o + k) * in + i, tile[k]);
+    }
+  }
+}
+
+}  // namespace bl
+
+#else
+
+namespace bl {
+
+// Elsewhere PyTorch takes these steps, and module.cpp refuses to make a Regression.
+bool Regression::available() { return false; }
+Regression::Regression(std::vector<size_t>, size_t threads) : threads_(threads) {}
+float Regression::step(float*, const float*, size_t, const float*, size_t, size_t, const Adam&) { return NAN; }
+
+}  // namespace bl
+
+#endif

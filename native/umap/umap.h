@@ -1,0 +1,72 @@
+// The hot loops of batchline.umap, on plain buffers whose sizes and indices module.cpp has checked.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+namespace bl {
+
+// out[i][j] = the Minkowski distance of order p from queries[i] to the row numbered candidates[i][j], for the
+// candidates among the rows first … first + rows - 1 that `block` holds.
+struct Comparison {
+  const float *queries, *block;
+  const int64_t* candidates;
+  float* out;
+  size_t count, each, width, rows;
+  int64_t first;
+  float p;
+};
+void compare(const Comparison& job, size_t threads);
+
+// Points with a weighted graph on them in compressed rows, and the kernel 1 / (1 + a d ** 2b).
+struct Layout {
+  float* points;
+  size_t count, dims;
+  const int64_t* starts;
+  const int32_t* neighbors;
+  const float* weights;
+  float a, b;
+};
+// Moves every point once: toward its neighbours, and away from a few random points.
+void sweep(const Layout& layout, float repulsion, float rate, uint64_t key, size_t threads);
+
+struct Adam {
+  float rate, beta1, beta2, decay;
+};
+
+// Fits a ReLU network to targets under the loss log(1 + squared distance). Its parameters are the caller's buffer: for
+// each layer, a row of weights for each input and then a row of biases.
+class Regression {
+ public:
+  static constexpr size_t kAlign = 16;  // every width is a multiple of this
+  static bool available();
+
+  Regression(std::vector<size_t> widths, size_t threads);
+  size_t size() const { return offsets_.back(); }
+  const std::vector<size_t>& widths() const { return widths_; }
+  // One AdamW step; returns the mean loss before it. Inputs and targets may be narrower than the network.
+  float step(float* parameters, const float* inputs, size_t input_width, const float* targets, size_t target_width,
+             size_t rows, const Adam& adam);
+
+ private:
+  static constexpr size_t kShareRows = 128;
+  // The rows that one task takes, with what it computes from them.
+  struct Share {
+    std::vector<std::vector<float>> values;
+    std::vector<float> error, next_error, gradient;
+    float loss;
+  };
+
+  void differentiate(Share& share, const float* parameters, const float* targets, size_t target_width, size_t rows,
+                     float weight) const;
+  void update(float* parameters, size_t layer, size_t shares, const Adam& adam);
+  void transpose(const float* parameters, size_t layer);
+
+  std::vector<size_t> widths_, offsets_;
+  size_t threads_, steps_ = 0;
+  std::vector<float> mean_, square_, transposed_;
+  std::vector<Share> shares_;
+};
+
+}  // namespace bl
