@@ -1,0 +1,167 @@
+// A gather of rows that are spread over many files.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <optional>
+
+#include "copy.h"
+#include "mapped_files.h"
+#include "nogil.h"
+
+namespace nb = nanobind;
+
+namespace bl {
+namespace {
+
+constexpr size_t kBlock = 256;                // rows located before any is copied
+constexpr size_t kRowsAhead = 8;              // how far prefetching runs ahead of copying
+constexpr int64_t kPrefetchBytes = 256;       // of each row; the hardware takes over from there
+constexpr int64_t kKeepGilBytes = 32 << 10;   // a smaller batch is done before another thread could wake
+
+class Buffer {
+ public:
+  Buffer(nb::handle array, int flags) {
+    if (PyObject_GetBuffer(array.ptr(), &view, flags) != 0) throw nb::python_error();
+  }
+  Buffer(const Buffer&) = delete;
+  ~Buffer() { PyBuffer_Release(&view); }
+
+  Py_buffer view;
+};
+
+// Row r of file f is `count` items at byte offsets[f] + r * stride.
+struct Field {
+  Copier copier;
+  int64_t count, stride;
+  std::vector<int64_t> offsets;
+
+  int64_t bytes() const { return count * copier.item_bytes; }
+  int64_t out_bytes() const { return count * copier.out_bytes; }
+};
+
+using FieldArguments = std::tuple<std::string, int64_t, int64_t, std::vector<int64_t>>;
+
+std::vector<std::string> names(const std::vector<nb::bytes>& paths) {
+  std::vector<std::string> result;
+  for (const nb::bytes& path : paths) result.emplace_back(path.c_str(), path.size());
+  return result;
+}
+
+class Reader {
+ public:
+  Reader(const std::vector<nb::bytes>& paths, const std::vector<int64_t>& sizes, const std::vector<int64_t>& rows,
+         const std::vector<FieldArguments>& fields, int64_t most_mapped)
+      : files_(names(paths), sizes, most_mapped), starts_{0} {
+    if (sizes.size() != paths.size() || rows.size() != paths.size())
+      throw std::invalid_argument("every file needs a size and a row count");
+    for (int64_t count : rows) {
+      int64_t end;
+      if (count < 0 || __builtin_add_overflow(starts_.back(), count, &end))
+        throw std::invalid_argument("a row count is out of range");
+      starts_.push_back(end);
+    }
+    for (const auto& [kind, count, stride, offsets] : fields) {
+      fields_.push_back({copier(kind), count, stride, offsets});
+      check_bounds(fields_.back(), sizes, rows);
+    }
+    while (starts_.back() >> shift_ > static_cast<int64_t>(8 * paths.size())) ++shift_;
+    for (int64_t bucket = 0; bucket <= starts_.back() >> shift_; ++bucket)
+      first_file_.push_back(search(bucket << shift_, 0, paths.size()));
+    first_file_.push_back(paths.size());
+  }
+
+  std::optional<std::pair<size_t, int>> gather(nb::handle index_array, nb::list outs) {
+    Buffer index_buffer(index_array, PyBUF_C_CONTIGUOUS);
+    if (index_buffer.view.itemsize != 8 || outs.size() != fields_.size())
+      throw std::invalid_argument("expected int64 indices and one array for each field");
+    const auto* indices = static_cast<const int64_t*>(index_buffer.view.buf);
+    size_t n = index_buffer.view.len / 8;
+    try {
+      for (size_t k = 0; k < fields_.size(); ++k) {
+        Buffer out(outs[k], PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE);
+        if (out.view.len != static_cast<__int128>(n) * fields_[k].out_bytes())
+          throw std::invalid_argument("an output array has the wrong size");
+        NoGil released(out.view.len > kKeepGilBytes);
+        for (size_t at = 0; at < n; at += kBlock)
+          copy_block(fields_[k], indices + at, std::min(kBlock, n - at),
+                     static_cast<char*>(out.view.buf) + at * fields_[k].out_bytes());
+      }
+    } catch (const FileFailure& failure) {
+      return std::pair(failure.file, failure.code);
+    }
+    return std::nullopt;
+  }
+
+ private:
+  static void check_bounds(const Field& field, const std::vector<int64_t>& sizes, const std::vector<int64_t>& rows) {
+    if (field.offsets.size() != sizes.size() || field.count < 0 || field.count > INT64_MAX / 8 || field.stride < 0)
+      throw std::invalid_argument("a field's layout is out of range");
+    for (size_t file = 0; file < sizes.size(); ++file) {
+      __int128 end = static_cast<__int128>(rows[file] - 1) * field.stride + field.offsets[file] + field.bytes();
+      if (rows[file] > 0 && (field.offsets[file] < 0 || end > sizes[file]))
+        throw std::invalid_argument("a field's rows reach outside their file");
+    }
+  }
+
+  // The last file in first..last that starts at or before the row.
+  size_t search(int64_t row, size_t first, size_t last) const {
+    return std::upper_bound(starts_.begin() + first + 1, starts_.begin() + last + 1, row) - starts_.begin() - 1;
+  }
+
+  std::pair<size_t, int64_t> locate(int64_t index) const {
+    int64_t total = starts_.back(), row = index < 0 ? index + total : index;
+    if (row < 0 || row >= total)
+      throw std::out_of_range("index " + std::to_string(index) + " is out of range for " + std::to_string(total) +
+                              " samples");
+    size_t file = first_file_[row >> shift_];
+    file += row >= starts_[file + 1];  // without a branch, this settles files of about equal length
+    if (row >= starts_[file + 1]) file = search(row, file, first_file_[(row >> shift_) + 1]);
+    return {file, row - starts_[file]};
+  }
+
+  void copy_block(const Field& field, const int64_t* indices, size_t n, char* out) {
+    const int64_t bytes = field.bytes(), out_bytes = field.out_bytes(), ahead = std::min(bytes, kPrefetchBytes);
+    const char* from[kBlock + kRowsAhead];
+    std::fill_n(from + n, kRowsAhead, nullptr);
+    for (size_t i = 0; i < n; ++i) {
+      auto [file, row] = locate(indices[i]);
+      int64_t offset = field.offsets[file] + row * field.stride;
+      if (const char* data = files_.data(file)) {
+        from[i] = data + offset;
+        __builtin_prefetch(from[i], 0, 2);
+      } else {
+        from[i] = nullptr;
+        std::vector<char> copy(bytes + 1);
+        files_.read(file, offset, bytes, copy.data());
+        field.copier.copy(copy.data(), out + i * out_bytes, field.count);
+      }
+    }
+    for (size_t i = 0; i < n; ++i) {
+      if (const char* later = from[i + kRowsAhead])
+        for (int64_t at = 0; at < ahead; at += 64) __builtin_prefetch(later + std::min(at + 64, bytes - 1));
+      if (from[i]) field.copier.copy(from[i], out + i * out_bytes, field.count);
+    }
+  }
+
+  MappedFiles files_;
+  std::vector<int64_t> starts_;  // the first row of each file, then the total
+  std::vector<Field> fields_;
+  int shift_ = 0;
+  std::vector<size_t> first_file_;  // the file that holds row `bucket << shift_`
+};
+
+}  // namespace
+}  // namespace bl
+
+NB_MODULE(rows, m) {
+  nb::set_leak_warnings(false);  // a daemon thread may still hold a reader at exit
+  nb::class_<bl::Reader>(m, "Reader")
+      .def(nb::init<const std::vector<nb::bytes>&, const std::vector<int64_t>&, const std::vector<int64_t>&,
+                    const std::vector<bl::FieldArguments>&, int64_t>())
+      .def("gather", &bl::Reader::gather);
+}

@@ -1,0 +1,44 @@
+"""From a path, folder, glob or list of them to local files."""
+
+import errno
+import glob
+import os
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from batchline._errors import EmptyError
+
+Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+
+def find_files(paths: Paths, suffixes: tuple[str, ...]) -> list[str]:
+    """Absolute paths. A list keeps its order; a glob's matches, and a folder's files with `suffixes`, are sorted."""
+    found = []
+    for given in [paths] if isinstance(paths, str | bytes | os.PathLike) else paths:
+        if not isinstance(given, str | bytes | os.PathLike):
+            raise TypeError(f"expected the path of a file, not {type(given).__name__}")
+        found += _expand(os.path.expanduser(os.fsdecode(given)), suffixes)
+    if not found:
+        raise EmptyError("the list of files is empty")
+    return [os.path.abspath(path) for path in found]
+
+
+def _expand(path: str, suffixes: tuple[str, ...]) -> list[str]:
+    if os.path.isdir(path):
+        # Writers keep their bookkeeping and unfinished files under names that start with "." or "_".
+        names = [name for name in os.listdir(path) if name.lower().endswith(suffixes) and name[0] not in "._"]
+        if not names:
+            raise EmptyError(f"the folder {path} has no file that ends in {', '.join(suffixes)}")
+        return [os.path.join(path, name) for name in sorted(names, key=_natural)]
+    if os.path.exists(path):
+        return [path]
+    if matches := [match for match in glob.glob(path, recursive=True) if not os.path.isdir(match)]:
+        return sorted(matches, key=_natural)
+    reason = "Only local files can be read" if "://" in path else "No file has this name or fits this pattern"
+    raise FileNotFoundError(errno.ENOENT, reason, path)
+
+
+def _natural(name: str) -> tuple[list[Any], str]:
+    """Sorts part-10 after part-9."""
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", name))], name

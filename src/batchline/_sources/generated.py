@@ -1,0 +1,80 @@
+"""Samples that are made up on demand."""
+
+import inspect
+import operator
+import os
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from batchline._context.running import epoch, keyed
+from batchline._context.seeding import kept_globals, seed_globals
+from batchline._errors import EmptyError, integer
+from batchline._native.core import mix, permute
+
+# Words that part these keys from others of the same seed. They decide which items a stored state resumes with.
+_ITEM, _SEEDS = 0x47454E49, 0x47454E53
+
+# Seeding and drawing are two steps on state that threads share.
+_lock = threading.RLock()
+
+
+def _unlock_in_child() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_unlock_in_child)
+
+
+class Generated:
+    """`length` samples an epoch from a function, or from an endless dataset that has a `seed(n)` method.
+
+    Before each item, `batchline.rng()`, the global generators of `random`, NumPy and PyTorch, and `make.seed(n)` are
+    seeded from `seed`, the item's index and, with `vary`, the epoch. So an item does not depend on which worker makes
+    it or on what was made before, as long as `make` keeps no other state.
+    """
+
+    def __init__(self, make: Any, length: int, *, seed: int = 0, vary: bool = True) -> None:
+        self._seedable = callable(getattr(make, "seed", None)) and not inspect.isclass(make)
+        self._iterated = isinstance(make, Iterable) and self._seedable
+        if not (self._iterated or callable(make)):
+            raise TypeError(
+                f"make must be a function, or an endless dataset with a seed(n) method, not {type(make).__name__}; "
+                "an iterable that cannot be seeded can go to DataLoader as a stream"
+            )
+        if inspect.isgeneratorfunction(make) or inspect.iscoroutinefunction(make):
+            raise TypeError("make must return one sample, so it cannot be a generator or coroutine function")
+        self._make = make
+        self._length = integer("length", length, 0, 2**62)
+        self._seed = integer("seed", seed, 0, 2**64 - 1)
+        self._vary = vary
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: int) -> Any:
+        i = operator.index(index)
+        if not -self._length <= i < self._length:
+            raise IndexError(f"index {i} is out of range for {self._length} items")
+        i %= self._length
+        pass_number = epoch() if self._vary else 0
+        key = mix(self._seed, _ITEM, pass_number, i)
+        with _lock, kept_globals(), keyed(key, pass_number):
+            seed_globals(key)
+            if self._seedable:
+                # A permutation, since 32-bit seeds that were hashed would repeat within about 80,000 items.
+                order = mix(self._seed, _SEEDS, pass_number, i >> 32)
+                self._make.seed(int(permute(np.array([i % 2**32]), 2**32, order)[0]))
+            return self._next() if self._iterated else self._make()
+
+    def _next(self) -> Any:
+        try:
+            return next(self._make if isinstance(self._make, Iterator) else iter(self._make))
+        except StopIteration:
+            raise EmptyError(f"{type(self._make).__name__} gave no item after seed(n); it must be endless") from None
+
+    def __repr__(self) -> str:
+        return f"<Generated: {self._length} items of {getattr(self._make, '__name__', type(self._make).__name__)}>"

@@ -1,0 +1,73 @@
+"""Windows over files of tokens."""
+
+import operator
+import warnings
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from batchline._errors import EmptyError, FormatError, integer
+from batchline._formats.file_rows import Field, FileRows
+from batchline._formats.find_files import Paths, find_files
+from batchline._formats.token_file import inspect_tokens
+
+
+class Tokens:
+    """Windows of `length` tokens, as `int64`, that start every `stride` tokens (by default, every `length`).
+
+    `paths` is a file, a folder, a glob or a list. The tokens' type comes from a `.npy` header, llm.c's header or
+    Megatron's `.idx` file; else it is `dtype`, else `uint16`. No window spans two files, and a file's last tokens are
+    left out if they do not fill one.
+    """
+
+    _user_code = False
+
+    def __init__(self, paths: Paths, length: int, dtype: DTypeLike | None = None, *, stride: int | None = None) -> None:
+        self._length = length = integer("length", length, 1)
+        self._stride = stride = length if stride is None else integer("stride", stride, 1, 2**56)
+        wanted = None if dtype is None else _token_type(dtype)
+        files = [inspect_tokens(path, wanted) for path in find_files(paths, (".bin", ".npy"))]
+        first = files[0]
+        for file in files:
+            if file.dtype != first.dtype:
+                raise FormatError(
+                    f"{file.path} reads as {file.dtype}, but {first.path} as {first.dtype}; give dtype if one of them "
+                    "has no header, or join one Tokens for each type with Concat"
+                )
+        windows = [max(0, (file.tokens - length) // stride + 1) for file in files]
+        if not any(windows):
+            longest = max(files, key=lambda file: file.tokens)
+            raise EmptyError(f"no file fills a window of {length} tokens: {longest.path} has only {longest.tokens}")
+        if not all(windows):
+            short = files[windows.index(0)]
+            warnings.warn(
+                f"{windows.count(0)} of {len(files)} files are left out, being shorter than a window of {length} "
+                f"tokens: {short.path} has {short.tokens}",
+                stacklevel=2,
+            )
+        field = Field(first.dtype, (length,), stride * first.dtype.itemsize, [file.offset for file in files])
+        self._rows = FileRows([file.path for file in files], [file.size for file in files], windows, [field])
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> NDArray[np.int64]:
+        return self._rows.row(operator.index(index))[0]
+
+    def __getbatch__(self, indices: NDArray[np.int64]) -> NDArray[np.int64]:
+        return self._rows.gather(indices)[0]
+
+    def _describe(self, index: int) -> str:
+        path, window = self._rows.place(index)
+        return f"the window at token {window * self._stride} of {path}"
+
+    def __repr__(self) -> str:
+        return f"<Tokens: {len(self)} windows of {self._length}>"
+
+
+def _token_type(dtype: DTypeLike) -> np.dtype[Any]:
+    result = np.dtype(dtype)
+    if result.kind not in "iu" or not result.isnative:
+        raise ValueError(f"dtype must be a little-endian integer type, not {result}")
+    return result
