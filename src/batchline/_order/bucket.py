@@ -1,7 +1,6 @@
 """Batches of samples of similar length."""
 
 import copy
-import numbers
 from itertools import pairwise
 from typing import Any, Self
 
@@ -11,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from batchline._errors import integer
 from batchline._native import core
 from batchline._order.basic import MOST_POSITIONS
-from batchline._order.inputs import amounts, digest, integers, refuse, starts_of
+from batchline._order.inputs import amounts, digest, integers, positive, refuse, starts_of
 from batchline._order.parts import key_for, members_by_group, shuffle_within
 from batchline._order.protocol import Indices
 
@@ -33,7 +32,7 @@ class BucketSampler:
         if batch_size is None and max_tokens is None:
             raise ValueError("BucketSampler needs batch_size, max_tokens or both")
         self._batch_size = None if batch_size is None else integer("batch_size", batch_size, 1)
-        self._max_tokens = None if max_tokens is None else _positive("max_tokens", max_tokens)
+        self._max_tokens = None if max_tokens is None else positive("max_tokens", max_tokens)
         self._asked_run = self._run = integer("run", run, 1, MOST_POSITIONS)
         lengths = amounts("lengths", lengths)
         if self._max_tokens is not None:
@@ -110,15 +109,6 @@ class BucketSampler:
             chosen = core.permute(runs[whole], whole_runs, key_for(seed, b"runs"))
             firsts[whole] = chosen * run + np.where(chosen >= gap, left_over, 0)
         return firsts + shuffle_within(runs, offsets, np.where(whole, run, left_over), key_for(seed, b"ranks"))
-
-
-def _positive(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, not {value!r}")
-    number = float(value)
-    if not 0 < number < np.inf:
-        raise ValueError(f"{name} must be positive and finite, not {value}")
-    return int(number) if number.is_integer() else number
 
 
 def _band_tops(lengths: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -1,7 +1,6 @@
 """Drawing indices by the softmax of scores that change while training."""
 
 import base64
-import numbers
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from batchline._errors import StateError, integer
 from batchline._native import sampling
 from batchline._order.basic import MOST_POSITIONS
-from batchline._order.inputs import frozen, integers, reals, refuse
+from batchline._order.inputs import frozen, integers, positive, reals, refuse
 from batchline._order.parts import Proportional
 from batchline._order.protocol import Indices
 
@@ -41,11 +40,7 @@ class ImportanceSampler:
     """
 
     def __init__(self, scores: ArrayLike, num_samples: int | None = None, temperature: float = 1.0) -> None:
-        if not isinstance(temperature, numbers.Real):
-            raise TypeError(f"temperature must be a number, not {temperature!r}")
-        self._temperature = float(temperature)
-        if not 0 < self._temperature < np.inf:
-            raise ValueError(f"temperature must be positive and finite, not {temperature}")
+        self._temperature = positive("temperature", temperature)
         values = _drawable(_checked(scores))
         self._length = len(values) if num_samples is None else integer("num_samples", num_samples, 1, MOST_POSITIONS)
         # Epochs after `_updated_in` draw from `_latest`, and the others from `_earlier`. -1 is before the first.

@@ -1,5 +1,6 @@
-"""Checks on the arrays that samplers are given, and their digests for the state."""
+"""Checks on what samplers are given, and their digests for the state."""
 
+import numbers
 from collections.abc import Iterator, Mapping, Set
 from typing import Any
 
@@ -8,6 +9,14 @@ from numpy.typing import NDArray
 
 from batchline._native import sampling
 from batchline._order.basic import MOST_POSITIONS
+
+
+def positive(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not 0 < float(value) < np.inf:
+        raise ValueError(f"{name} must be positive and finite, not {value}")
+    return float(value)
 
 
 def vector(name: str, values: Any) -> NDArray[Any]:

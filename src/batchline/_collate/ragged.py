@@ -1,0 +1,115 @@
+"""Sequences of any kind and of unequal shapes, padded into one array."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchline._collate.default import collate_at
+from batchline._collate.fill import Fill, common_type
+from batchline._collate.tensors import to_tensor, torch_module
+from batchline._collate.tree import check_depth, is_tensor
+from batchline._native.core import empty
+
+_NUMBERS = (int, float, complex, np.number, np.bool_, np.datetime64)
+
+
+def has_axes(value: Any) -> bool:
+    """Whether a value is a sequence of entries, and not one entry."""
+    return isinstance(value, list | tuple | range) or (hasattr(value, "__array__") and np.ndim(value) > 0)
+
+
+def as_array(entries: Sequence[Any], fill: Fill, depth: int = 0) -> Any:
+    """Entries as an array or tensor with one for each place on its first axis, padded where they are sequences."""
+    check_depth(depth)
+    kinds = set(map(type, entries))
+    if not kinds:
+        return np.empty(0, np.array(fill.value).dtype)
+    if all(issubclass(kind, str) for kind in kinds):
+        # NumPy's strings drop NULs at their end.
+        return _objects(entries) if any(text.endswith("\0") for text in entries) else np.array(entries, str)
+    if all(issubclass(kind, _NUMBERS) for kind in kinds) or all(map(_is_number, entries)):
+        numbers = collate_at((), entries)
+        if len(kinds) > 1 and isinstance(numbers, np.ndarray) and numbers.dtype.kind in "fc":
+            common_type([numbers, *(np.array(entry) for entry in entries if isinstance(entry, int | np.integer))])
+        return numbers
+    if all(map(has_axes, entries)):
+        return pad_rows(entries, fill, max(map(len, entries)), depth=depth + 1)
+    if any(has_axes(entry) or _is_number(entry) for entry in entries):
+        raise ValueError(f"cannot put {' and '.join(sorted(kind.__name__ for kind in kinds))} into one array")
+    return _objects(entries)
+
+
+def pad_rows(samples: Sequence[Any], fill: Fill, length: int, left: bool = False, depth: int = 0) -> Any:
+    """Sequences of at most `length` entries as one array or tensor (samples, length, largest of each other axis)."""
+    rows = [_row(sample, fill, depth) for sample in samples]
+    # An empty list, or `np.array([])`, says nothing of the type or the axes that its entries would have.
+    telling = [row for row in rows if 0 not in row.shape] or [max(rows, key=lambda row: row.ndim)]
+    axes = telling[0].ndim
+    if odd := [row for row in telling if row.ndim != axes]:
+        shapes = f"{tuple(telling[0].shape)} and {tuple(odd[0].shape)}"
+        error = ValueError(f"cannot pad the shapes {shapes} into one array: they differ in their number of axes")
+        if not depth:
+            places = tuple([*map(id, rows)].index(id(row)) for row in (telling[0], odd[0]))
+            error.samples = places  # type: ignore[attr-defined]  # lets the loader name them
+        raise error
+    inner = map(max, zip(*(row.shape[1:] for row in rows if row.ndim == axes), strict=True))
+    batch = filled((len(rows), length, *inner), telling, fill, any(map(is_tensor, rows)))
+    for place, row in enumerate(rows):
+        if 0 not in row.shape:
+            first = slice(length - len(row), None) if left else slice(len(row))
+            batch[(place, first, *map(slice, row.shape[1:]))] = to_tensor(row) if is_tensor(batch) else row
+    return batch
+
+
+def filled(shape: tuple[int, ...], rows: Sequence[Any], fill: Fill, tensor: bool) -> Any:
+    """A batch of nothing but padding, of a type that holds the rows."""
+    if tensor:
+        return _filled_tensor(shape, rows, fill)
+    dtype = common_type(rows)
+    if dtype.kind == "O":
+        batch = np.empty(shape, object)
+        batch.fill(fill.among(next(iter(rows[0].flat), None)))
+        return batch
+    value = fill.as_type(dtype)
+    batch = empty(shape, value.dtype)
+    batch[...] = value
+    return batch
+
+
+def _filled_tensor(shape: tuple[int, ...], rows: Sequence[Any], fill: Fill) -> Any:
+    torch = torch_module()
+    tensors = [to_tensor(row) for row in rows]
+    if not all(map(is_tensor, tensors)):
+        raise ValueError("cannot pad tensors together with text or other objects")
+    if all(tensor.is_cpu and not tensor.requires_grad for tensor in tensors):
+        try:
+            arrays = [tensor.numpy(force=True) for tensor in tensors]
+        except TypeError:  # a type that NumPy lacks
+            pass
+        else:
+            return torch.from_numpy(filled(shape, arrays, fill, False))
+    dtype = functools.reduce(torch.promote_types, {tensor.dtype for tensor in tensors})
+    checked_as = str(dtype).removeprefix("torch.")
+    value = fill.as_type(np.dtype(checked_as if hasattr(np, checked_as) else "float32")).item()
+    return torch.full(shape, value, dtype=dtype, device=tensors[0].device)
+
+
+def _row(sample: Any, fill: Fill, depth: int) -> Any:
+    if is_tensor(sample):
+        return sample
+    if isinstance(sample, list | tuple | range):
+        return as_array(sample, fill, depth)
+    if type(sample).__name__ == "MaskedArray":
+        raise TypeError("padding would lose the mask of a masked array: call its filled() first")
+    return np.asarray(sample)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, _NUMBERS) or ((isinstance(value, np.ndarray) or is_tensor(value)) and value.ndim == 0)
+
+
+def _objects(entries: Sequence[Any]) -> NDArray[Any]:
+    return np.fromiter(entries, object, len(entries))

@@ -1,0 +1,78 @@
+"""Collating each sample's list of records, such as the signals in a recording or the boxes in a photo."""
+
+import dataclasses
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from batchline._collate.fill import Fill
+from batchline._collate.pad import Padded, mask_of, too_long
+from batchline._collate.ragged import as_array, filled
+from batchline._collate.tensors import one_kind
+from batchline._collate.tree import is_tensor
+from batchline._errors import integer
+
+
+class PadRecords:
+    """A `collate_fn` from lists of dicts to `Padded(values={key: array (batch, longest, …)}, mask)`.
+
+    The keys are all that the batch has, or `keys`. Padding, a missing key and `None` get `value`, or `""` among
+    strings; `value` may be a dict with one for each key, where those left out get 0. `length` fixes the second axis.
+    """
+
+    _user_code = False
+
+    def __init__(self, value: Any = 0, *, length: int | None = None, keys: Iterable[Hashable] | None = None) -> None:
+        self._fills = {key: Fill(own) for key, own in value.items()} if isinstance(value, Mapping) else {}
+        self._fill = Fill(0 if isinstance(value, Mapping) else value)
+        self._length = None if length is None else integer("length", length, 1)
+        if isinstance(keys, str | bytes):
+            raise TypeError(f"keys must be a list of keys, as in keys=[{keys!r}]")
+        # A set's order would differ between processes.
+        self._keys = None if keys is None else sorted(keys, key=repr) if isinstance(keys, set | frozenset) else [*keys]
+        if self._keys is not None and (unused := [key for key in self._fills if key not in self._keys]):
+            raise ValueError(f"value names {unused}, which keys={self._keys} leaves out")
+
+    def __call__(self, samples: Sequence[Any]) -> Padded:
+        if not len(samples):
+            raise ValueError("cannot pad an empty list of samples")
+        records = [record for place, sample in enumerate(samples) for record in _records(place, sample)]
+        lengths = list(map(len, samples))
+        length = self._length or max(lengths)
+        if max(lengths) > length:
+            raise too_long(lengths, length, "records", "raise length, or cut the lists in a transform")
+        mask = mask_of(lengths, length)
+        rows, slots = mask.nonzero()
+
+        values = {}
+        keys = dict.fromkeys(key for record in records for key in record) if self._keys is None else self._keys
+        for key in keys:
+            entries = [record.get(key) for record in records]
+            present = [place for place, entry in enumerate(entries) if entry is not None]
+            fill = self._fills.get(key, self._fill)
+            try:
+                column = as_array([entries[place] for place in present], fill)
+                values[key] = filled((*mask.shape, *column.shape[1:]), [column], fill, is_tensor(column))
+            except (ValueError, OverflowError) as error:
+                raise type(error)(f"in the records' key {key!r}: {error}") from None
+            values[key][rows[present], slots[present]] = column
+        return one_kind(Padded(values, mask))
+
+
+def _records(place: int, sample: Any) -> list[Mapping[Any, Any]]:
+    problem = f"PadRecords needs a list of dicts for each sample, but sample {place} of the batch"
+    if not isinstance(sample, list | tuple | np.ndarray):
+        raise TypeError(f"{problem} is of type {type(sample).__name__}")
+    records = []
+    for record in sample:
+        if type(record) is dict or isinstance(record, Mapping):
+            records.append(record)
+        elif dataclasses.is_dataclass(record):
+            records.append({field.name: getattr(record, field.name) for field in dataclasses.fields(record)})
+        elif hasattr(record, "_asdict"):
+            records.append(record._asdict())
+        else:
+            hint = "; to pad one field, pass collate_fn=(None, PadRecords())" if isinstance(sample, tuple) else ""
+            raise TypeError(f"{problem} holds a value of type {type(record).__name__}{hint}")
+    return records
