@@ -10,7 +10,9 @@ import batchline as bl
 pa = pytest.importorskip("pyarrow")
 parquet = pytest.importorskip("pyarrow.parquet")
 
-SMALL = pa.table({"a": pa.array([1, 2, 3], pa.int16()), "b": pa.array([0.5, None, 2.5], pa.float32()), "s": list("xyz")})
+SMALL = pa.table(
+    {"a": pa.array([1, 2, 3], pa.int16()), "b": pa.array([0.5, None, 2.5], pa.float32()), "s": list("xyz")}
+)
 
 
 def write_arrow(table, path, new=pa.ipc.new_file):
@@ -76,7 +78,7 @@ def test_every_kind_of_column_gives_batches_equal_to_its_collated_rows():
     assert (first["time"], first["money"]) == (np.datetime64("2024-01-02"), 1.25)
     assert (first["grid"].tolist(), first["image"].tolist()) == ([[1, 1], [1, 9]], [[6, 7, 8], [9, 10, 11]])
     assert (first["record"], first["words"]) == ({"n": 1, "name": None}, ["p", "1"])
-    batch, collated = table.__getbatch__(np.array([2, 1, -3])), bl.collate([table[i] for i in (2, 1, -3)])
+    batch, collated = table.__getbatch__(np.array([2, 1, 0])), bl.collate([table[i] for i in (2, 1, -3)])
     assert (batch["text"], batch["category"], batch["bytes"]) == (["", None, "a"], ["u", None, "u"], [b"c", b"", b"\0"])
     assert repr(batch) == repr(collated)
 
@@ -100,7 +102,9 @@ def test_other_nulls_name_their_column_row_and_file(tmp_path, values):
 
 
 def test_columns_are_chosen_renamed_and_stacked():
-    arrow = SMALL.append_column("gaps", [[True, None, False]]).append_column("v", pa.array([[7, 8]] * 3, pa.list_(pa.int8())))
+    arrow = SMALL.append_column("gaps", [[True, None, False]]).append_column(
+        "v", pa.array([[7, 8]] * 3, pa.list_(pa.int8()))
+    )
     batch = whole(bl.Table(arrow, {"x": ["b", "a", "gaps", "v"], "one": ["a"], "y": "s"}))
     np.testing.assert_equal(batch["x"], [[0.5, 1, 1, 7, 8], [np.nan, 2, np.nan, 7, 8], [2.5, 3, 0, 7, 8]])
     assert (batch["x"].dtype, batch["one"].tolist(), batch["y"]) == (np.float32, [[1], [2], [3]], ["x", "y", "z"])

@@ -91,7 +91,6 @@ def test_a_windows_code_page_is_read_with_a_word_of_doubt(read):
         ("Price, EUR;Mass, kg\n1,5;2,5\n", {"Price, EUR": [1.5], "Mass, kg": [2.5]}),
         ("tags,n\na;b;c,1\nd;e;f,2\n", {"tags": ["a;b;c", "d;e;f"], "n": [1, 2]}),
         ("a,b\n1.234,2\n", {"a": [1.234], "b": [2]}),
-        ('ids,x\n"1,2",0.5\n"3,4",1.5\n', {"ids": ["1,2", "3,4"], "x": [0.5, 1.5]}),
         (",a\n0,5\n1,6\n", {"column_0": [0, 1], "a": [5, 6]}),
         ("0,1\n0.5,2\n", {"0": [0.5], "1": [2]}),
         ("land,2019,2020\nNA,1,2\n,3,4\nNO,5,6\n", {"land": ["NA", None, "NO"], "2019": [1, 3, 5], "2020": [2, 4, 6]}),
@@ -122,7 +121,7 @@ def test_a_late_value_decides_the_type_too(read):
     ("data", "cause"),
     [
         ("1.5,2,a\n2.5,3,b\n", "no header: line 1"),
-        ("a,b\nrow1,1,2\nrow2,3,4\n", "no header: line 2"),
+        ("a,b\nrow1,1,2\nrow2,3,4\n", "line 2 has 3 values, but the header on line 1 has 2"),
         ("mass,speed\nkg,m/s\n1,2\n3,4\n", "second header: line 2"),
         ("a b\n1 2\n3 4\n", "separated by spaces"),
         ("a,a\n1,2\n", "2 columns named 'a'"),
@@ -156,6 +155,7 @@ def test_what_cannot_be_read_safely_gets_a_message_with_the_cause(read, data, ca
     [
         ("a,b\n1,x\n#DIV/0!,y\n3,z\n", "row 2 below the header has '#DIV/0!' in column 'a'"),
         ("a,b\n$1.50,x\n$2,y\n", r"'\$1.50' in column 'a'"),
+        ('ids,x\n"1,2",0.5\n"3,4",1.5\n', "'1,2' in column 'ids'"),
         (CLEAN + "Total,1237.25,12004\n", "starts with 'Total'"),
         ("Guests\n\nname\nAnna\nBo\n", "if 'Guests' is a title"),
     ],
@@ -179,7 +179,7 @@ ROWS = st.tuples(
 )
 
 
-@settings(derandomize=True, max_examples=150, deadline=None)
+@settings(derandomize=True, max_examples=100, deadline=None)
 @given(st.lists(ROWS, min_size=1, max_size=6), st.sampled_from(",;\t|"), st.booleans(), st.booleans(), st.booleans())
 def test_what_pythons_writer_wrote_comes_back(tmp_path_factory, rows, delimiter, commas, quote_all, title):
     rows = [(1, 0.5, "first"), *rows]

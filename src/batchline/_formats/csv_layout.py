@@ -89,10 +89,7 @@ def _sample(data: bytes, delimiter: str, skip: bool) -> list[_Row]:
         rows_of(data, delimiter, skipinitialspace=True) as reader,
         rows_of(data, delimiter) as verbatim,
     ):
-        rows = (
-            _Row([cell.strip() for cell in cells], reader.line_num, _is_padded(raw))
-            for cells, raw in zip(reader, itertools.chain(verbatim, itertools.repeat([])), strict=False)
-        )
+        rows = (_Row([c.strip() for c in cells], reader.line_num, _is_padded(next(verbatim, []))) for cells in reader)
         return list(itertools.islice((row for row in rows if any(row.cells)), skip, _SAMPLE_ROWS))
 
 
@@ -105,13 +102,14 @@ def _width(rows: list[_Row]) -> int:
     return Counter(len(row.cells) for row in reversed(rows)).most_common(1)[0][0]
 
 
-def _agreement(rows: list[_Row]) -> tuple[bool, int]:
-    """How well a delimiter splits the text: whether it gives a header and rows, and how many of one width."""
+def _agreement(rows: list[_Row]) -> tuple[bool, float]:
+    """How well a delimiter splits the text: whether it gives a header and rows, and what share has one width."""
     split = [row for row in rows if len(row.cells) > 1]
     if not split:
         return False, 0
     width = _width(split)
-    return 2 * len(split) > len(rows) and not _is_one_column(rows), sum(len(row.cells) == width for row in split)
+    share = sum(len(row.cells) == width for row in split) / len(rows)
+    return 2 * len(split) > len(rows) and not _is_one_column(rows), share
 
 
 def _is_one_column(rows: list[_Row]) -> bool:
@@ -143,31 +141,37 @@ def _find_header(rows: list[_Row]) -> int:
     used = sum(any(any(row.cells[i : i + 1]) for row in rows) for i in range(width))
     for at, row in enumerate(rows[:-1]):
         cells, below = row.cells, rows[at + 1 :]
-        comment = cells[0].startswith("#") and cells[0] != "#"
         unnamed_index = len(cells) == 2 and not cells[0]
         if 2 * sum(map(bool, cells)) <= used and not unnamed_index:
             continue
-        doubtful = comment or any(cells[width:]) or len(cells) < used or below[0].first_line > row.line + 1
-        if not (doubtful and _has_names(below)):
+        doubtful = _is_note(cells) or any(cells[width:]) or len(cells) < used or below[0].first_line > row.line + 1
+        if not (doubtful and _has_names(below, after_note=len(cells) != width and _is_note(cells))):
             return at
     return len(rows) - 1 if used > 1 and len(rows[0].cells) < width else 0
+
+
+def _is_note(cells: list[str]) -> bool:
+    """Whether this looks like a comment, or like "Exported:, today"."""
+    return (cells[0].startswith("#") and cells[0] != "#") or (cells[0].endswith(":") and not any(cells[2:]))
 
 
 def _numeric_columns(rows: list[_Row]) -> list[int]:
     votes: Counter[int] = Counter()
     for row in rows[:30]:
-        votes.update({i: 1 if _NUMBER.fullmatch(cell) else -1 for i, cell in enumerate(row.cells) if cell.lower() not in MISSING})
+        votes.update(
+            {i: 1 if _NUMBER.fullmatch(cell) else -1 for i, cell in enumerate(row.cells) if cell.lower() not in MISSING}
+        )
     return sorted(i for i, count in votes.items() if count > 0)
 
 
-def _has_names(rows: list[_Row]) -> bool:
+def _has_names(rows: list[_Row], after_note: bool) -> bool:
     """Whether one of the first rows is plainly a header: it has words above every column of numbers."""
     for at, row in enumerate(rows[:20]):
-        if row.cells[0].startswith("#") or len(row.cells) == 1 < _width(rows):
+        if _is_note(row.cells) or len(row.cells) < _width(rows):
             continue
         numeric = _numeric_columns(rows[at + 1 :])
         if not numeric:
-            return at > 0 and rows[0].cells[0].startswith("#")
+            return after_note
         above = [cell for i, cell in enumerate(row.cells) if i in numeric]
         if any(_NUMBER.fullmatch(cell) for cell in above):
             return False
@@ -186,7 +190,9 @@ def _may_be_title(rows: list[_Row]) -> bool:
 def _is_second_header(rows: list[_Row]) -> bool:
     numeric = _numeric_columns(rows[1:])
     above = [cell for row in rows[:1] for i, cell in enumerate(row.cells) if i in numeric]
-    return len(above) > 1 and not any(map(_NUMBER.fullmatch, above)) and any(cell.lower() not in MISSING for cell in above)
+    return (
+        len(above) > 1 and not any(map(_NUMBER.fullmatch, above)) and any(cell.lower() not in MISSING for cell in above)
+    )
 
 
 def _is_data(cells: list[str], below: list[_Row]) -> bool:

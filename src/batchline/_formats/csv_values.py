@@ -22,7 +22,9 @@ def _number_pattern(decimal: str, group: str) -> str:
 
 _GROUP = {".": ",", ",": "."}  # by decimal mark
 _PATTERNS = {decimal: _number_pattern(decimal, group) for decimal, group in _GROUP.items()}
-_DRESSED = r"^[-+−(]?\s?[$€£¥₹']?\s?-?\d[\d.,\s]*(?:[eE][-+]?\d+)?\s?[%$€£¥₹)-]?\)?$"  # a number with a sign of its unit
+_DRESSED = (
+    r"^[-+−(]?\s?[$€£¥₹']?\s?-?\d[\d.,\s]*(?:[eE][-+]?\d+)?\s?[%$€£¥₹)-]?\)?$"  # a number with a sign of its unit
+)
 _BOOLEAN = "^(?i:true|false)$"
 _NOT_PROSE = "|".join([*_PATTERNS.values(), _DRESSED, _BOOLEAN])
 
@@ -114,7 +116,9 @@ def _share(values: Any, pattern: str) -> float:
 
 
 def _fits(values: Any, pattern: str) -> bool:
-    return all(pc.all(pc.match_substring_regex(part, pattern), min_count=0).as_py() for part in (values[:_PROBE], values))
+    return all(
+        pc.all(pc.match_substring_regex(part, pattern), min_count=0).as_py() for part in (values[:_PROBE], values)
+    )
 
 
 def _marks(values: Any) -> list[str]:

@@ -30,9 +30,11 @@ class Field:
 
 
 class FileRows:
-    """Gathers rows, floats as `float32` and integers as `int64`. A file is mapped when first read, and never kept open."""
+    """Gathers rows, floats as `float32` and integers as `int64`. Files are mapped on first use, not kept open."""
 
-    def __init__(self, paths: Sequence[str], sizes: Sequence[int], rows: Sequence[int], fields: Sequence[Field]) -> None:
+    def __init__(
+        self, paths: Sequence[str], sizes: Sequence[int], rows: Sequence[int], fields: Sequence[Field]
+    ) -> None:
         self._arguments = (paths, sizes, rows, fields)
         self._paths, self._sizes = paths, sizes
         self.starts = [0, *itertools.accumulate(rows)]

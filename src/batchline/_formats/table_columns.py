@@ -98,7 +98,12 @@ def stack(table: Any, names: list[str], place: Place) -> NDArray[Any]:
         parts.append(part.reshape(len(part), math.prod(part.shape[1:])))
     dtype = np.result_type(*{part.dtype for part in parts})
     for name, part in zip(names, parts, strict=True):
-        if dtype.kind == "f" and part.dtype.kind in "iu" and part.size and max(int(part.max()), -int(part.min())) > 2**53:
+        if (
+            dtype.kind == "f"
+            and part.dtype.kind in "iu"
+            and part.size
+            and max(int(part.max()), -int(part.min())) > 2**53
+        ):
             raise ValueError(f"column {name!r} has integers past 2**53, which stacking as {dtype} would round")
     result = np.empty((len(table), sum(part.shape[1] for part in parts)), dtype)
     step = max(64, 2**18 // max(1, result.shape[1] * dtype.itemsize))  # rows that stay in the cache between columns

@@ -19,11 +19,16 @@ _STREAM_START = b"\xff\xff\xff\xff"
 _STREAM_END = _STREAM_START + bytes(4)
 
 
-def read_table(source: Any, wanted: Sequence[str] | None, numbers: Collection[str]) -> tuple[Any, list[tuple[str, int]]]:
-    """The `wanted` columns, or all, and each file's path and row count. A CSV's columns in `numbers` must be numbers."""
+def read_table(
+    source: Any, wanted: Sequence[str] | None, numbers: Collection[str]
+) -> tuple[Any, list[tuple[str, int]]]:
+    """The `wanted` columns, or all, and each file's path and row count. CSV columns in `numbers` must be numbers."""
     if not isinstance(source, str | os.PathLike | list | tuple):
         return _select(_from_memory(source, wanted), wanted, "the table"), []
-    paths = [os.fspath(source)] if _is_partitioned(source) else find_files(source, _PARQUET + _ARROW + _CSV)
+    if isinstance(source, str | os.PathLike) and _is_partitioned(source):
+        paths = [os.fspath(source)]
+    else:
+        paths = find_files(source, _PARQUET + _ARROW + _CSV)
     tables = [_select(_read_file(path, wanted, numbers), wanted, path) for path in paths]
     files = [(path, len(table)) for path, table in zip(paths, tables, strict=True)]
     schema = tables[0].schema
@@ -59,7 +64,7 @@ def _from_series(series: Any, name: str) -> Any:
 
 def _is_partitioned(source: Any) -> bool:
     """Whether this is a folder of Parquet files that keeps columns in the names of subfolders, as in year=2024."""
-    if isinstance(source, list | tuple) or not os.path.isdir(source):
+    if not os.path.isdir(source):
         return False
     return any("=" in name and os.path.isdir(os.path.join(source, name)) for name in os.listdir(source))
 

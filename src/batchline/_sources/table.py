@@ -72,7 +72,9 @@ class Table:
         }
 
     def _rows(self, indices: ArrayLike) -> NDArray[np.int64]:
-        rows = np.array([operator.index(index) for index in indices] if isinstance(indices, list) else indices, np.int64)
+        rows = np.array(
+            [operator.index(index) for index in indices] if isinstance(indices, list) else indices, np.int64
+        )
         outside = (rows < -self._length) | (rows >= self._length)
         if outside.any():
             raise IndexError(f"index {rows[outside][0]} is out of range for {self._length} rows")
