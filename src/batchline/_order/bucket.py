@@ -15,7 +15,7 @@ from batchline._order.parts import key_for, members_by_group, shuffle_within
 from batchline._order.protocol import Indices
 
 # Lengths within this fraction of one another count as equal, so that batches vary even where no two lengths are.
-_BAND_WIDTH = 1 / 32
+_BAND_WIDTH = 1 / 64
 
 
 class BucketSampler:
