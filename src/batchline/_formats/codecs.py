@@ -1,0 +1,146 @@
+"""How a field's name decides what its bytes mean, and how fields are chosen from a sample."""
+
+import functools
+import io
+import json
+import pickle
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any, TypeAlias
+
+from batchline._errors import FormatError, require
+from batchline._formats import images as image_fields
+from batchline._formats.arrays import MOST_EXPANDED, decode_npy, decode_npz, decode_ten
+from batchline._formats.compression import decompress
+
+Codec: TypeAlias = Callable[[bytes], Any]
+Choice: TypeAlias = tuple[str, ...]
+
+TEXTS = ("txt", "text", "transcript")
+INTEGERS = ("cls", "cls2", "index", "inx", "id")
+PICKLES = ("pkl", "pickle", "pyd")
+
+
+def _msgpack(data: bytes) -> Any:
+    return require("msgpack", "formats").unpackb(data, strict_map_key=False)
+
+
+def _cbor(data: bytes) -> Any:
+    return require("cbor2", "formats").loads(data)
+
+
+def _torch(data: bytes) -> Any:
+    return require("torch", "torch").load(io.BytesIO(data), map_location="cpu", weights_only=False)
+
+
+def _refuse_pickle(data: bytes) -> Any:
+    raise ValueError("it is a pickle, which can run any code; pass allow_pickle=True if you trust this data")
+
+
+def _integer(data: bytes) -> int:
+    try:
+        return int(data)
+    except ValueError:
+        return int(data.decode("utf-8-sig"))  # as Windows editors save it
+
+
+def _gunzip(codec: Codec | None, data: bytes) -> Any:
+    if not data.startswith(b"\x1f\x8b") and data:
+        raise ValueError(f"expected gzip data, found {len(data)} bytes that start with {data[:12]!r}")
+    pieces, size = [], 0
+    for piece in decompress(iter([data]), "gzip", "the field"):
+        pieces.append(piece)
+        if (size := size + len(piece)) > MOST_EXPANDED:
+            raise ValueError(f"it expands past the limit of {MOST_EXPANDED >> 30} GiB")
+    plain = b"".join(pieces)
+    return codec(plain) if codec else plain
+
+
+_CODECS: dict[str, Codec] = {
+    **dict.fromkeys(TEXTS, bytes.decode),
+    **dict.fromkeys(INTEGERS, _integer),
+    **dict.fromkeys(("json", "jsn"), json.loads),
+    **dict.fromkeys(("mp", "msg"), _msgpack),
+    **dict.fromkeys(("ten", "tb"), decode_ten),
+    **dict.fromkeys((*PICKLES, "pth"), _refuse_pickle),
+    "npy": decode_npy,
+    "npz": decode_npz,
+    "cbor": _cbor,
+}
+_TRUSTING_CODECS: dict[str, Codec] = {
+    **_CODECS,
+    **dict.fromkeys(PICKLES, pickle.loads),
+    "pth": _torch,
+    "npy": partial(decode_npy, allow_pickle=True),
+    "npz": partial(decode_npz, allow_pickle=True),
+}
+
+
+@functools.lru_cache(4096)
+def _codec(field: str, images: str | None, allow_pickle: bool) -> Codec | None:
+    if field.startswith("__"):
+        return partial(bytes.decode, errors="surrogateescape")
+    *_, inner, extension = f".{field}".lower().split(".")
+    compressed = extension == "gz"
+    extension = inner if compressed else extension
+    if images and extension in image_fields.EXTENSIONS:
+        codec: Codec | None = partial(image_fields.decode_image, spec=images)
+    else:
+        codec = (_TRUSTING_CODECS if allow_pickle else _CODECS).get(extension)
+    return partial(_gunzip, codec) if compressed else codec
+
+
+class Decoder:
+    """Turns a raw sample into a new, decoded one. Images stay encoded unless `images` is a spec such as "rgb8"."""
+
+    def __init__(self, images: str | None = None, allow_pickle: bool = False) -> None:
+        self.images = None if images is None else image_fields.check_spec(images)
+        self.allow_pickle = allow_pickle
+
+    def codec(self, field: str) -> Codec | None:
+        """`None` for a field that stays bytes."""
+        return _codec(field, self.images, self.allow_pickle)
+
+    def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        """Values that are not bytes pass as they are."""
+        decoded = dict(sample)
+        for field, value in sample.items():
+            if isinstance(value, bytes) and (codec := _codec(field, self.images, self.allow_pickle)):
+                try:
+                    decoded[field] = codec(value)
+                except ImportError:
+                    raise
+                except Exception as error:
+                    raise FormatError(f"cannot decode the field {field!r} of {place(sample)}: {error}") from error
+        return decoded
+
+
+def place(sample: Mapping[str, Any]) -> str:
+    """Which sample this is, for a message."""
+    key = f"sample {sample['__key__']!r}" if "__key__" in sample else "a sample"
+    return f"{key} in {sample['__url__']}" if "__url__" in sample else key
+
+
+def parse_fields(fields: str | Iterable[str]) -> tuple[Choice, ...]:
+    """`("jpg;png", "cls")`, or `"jpg;png cls"`, as `(("jpg", "png"), ("cls",))`."""
+    given = fields.split() if isinstance(fields, str) else list(fields)
+    if not all(isinstance(field, str) for field in given):
+        raise TypeError(f'fields must be names such as "cls" or "jpg;png", not {given!r}')
+    choices = tuple(tuple(name.strip() for name in field.split(";")) for field in given)
+    if not choices or not all(map(all, choices)):
+        raise ValueError(f'fields must be one or more names such as "cls" or "jpg;png", not {given!r}')
+    return choices
+
+
+def pick(sample: Mapping[str, Any], choice: Choice) -> Any:
+    """The value of the first of these fields that the sample has."""
+    for field in choice:
+        if field in sample:
+            return sample[field]
+    raise missing_field(sample, choice, sample)
+
+
+def missing_field(sample: Mapping[str, Any], choice: Choice, present: Iterable[str]) -> FormatError:
+    names = [repr(field) for field in present if field not in ("__key__", "__url__")]
+    shown = ", ".join(names[:20]) + ", …" * (len(names) > 20)
+    return FormatError(f"{place(sample)} has no field {' or '.join(map(repr, choice))}; it has {shown or 'none'}")

@@ -1,0 +1,54 @@
+"""The samples of a tar file, read once from start to end."""
+
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, BinaryIO
+
+from batchline._errors import FormatError
+from batchline._formats.compression import PIECE, plain_pieces
+from batchline._native.tar import Damage, Splitter
+from batchline._storage.places import redact
+
+
+def damage_error(damage: Damage, name: str, compression: str | None) -> FormatError:
+    offset, what = damage.args
+    return FormatError(f"{name}, offset {offset}{f' after undoing {compression}' if compression else ''}: {what}")
+
+
+def read_samples(reader: BinaryIO, url: str) -> Iterator[dict[str, Any]]:
+    """Dicts of `__key__`, `__url__` and each field's bytes. The caller closes `reader`.
+
+    A sample is given only once it is known to be whole, so damage is raised in place of the sample just before it.
+    """
+    name = redact(url)
+    read_again = _second_reader(reader)
+    kind, pieces = plain_pieces(iter(partial(reader.read, PIECE), b""), name)
+    splitter = Splitter(name, None if kind else read_again)
+    samples: list[dict[str, Any]] = []
+    try:
+        for piece in pieces:
+            splitter.feed(piece, samples)
+            yield from samples
+            samples.clear()
+        splitter.finish(samples)
+    except Damage as damage:
+        yield from samples
+        raise damage_error(damage, name, kind) from None
+    yield from samples
+
+
+def _second_reader(reader: BinaryIO) -> Callable[[int, int], bytes] | None:
+    """A way back to the target of a hard link, if the reader has one."""
+    if not reader.seekable():
+        return None
+    start = reader.tell()
+
+    def read(offset: int, size: int) -> bytes:
+        here = reader.tell()
+        reader.seek(start + offset, os.SEEK_SET)
+        data = reader.read(size)
+        reader.seek(here)
+        return data
+
+    return read

@@ -1,0 +1,138 @@
+"""Requests to web servers and object stores, through obstore. Each is a generator, so that `relay` can run it."""
+
+import functools
+import pickle
+import random
+import re
+import time
+from collections.abc import Generator, Mapping
+from datetime import timedelta
+from typing import Any
+from urllib.parse import parse_qsl, urlsplit
+
+from batchline._errors import require
+from batchline._storage.places import is_web, redact, scheme
+
+# obstore's default of 30 s for a whole request would end every large download; a stalled one is ended instead.
+_CLIENT = {
+    "timeout": timedelta(days=7),
+    "read_timeout": timedelta(seconds=60),
+    "connect_timeout": timedelta(seconds=10),
+}
+_PIECE = 2**20
+_SECRET_NAME = re.compile("secret|key|token|password|authorization|cookie|credential", re.IGNORECASE)
+
+
+def get(url: str, options: Mapping[str, Any], known: str | None) -> Generator[Any, None, None]:
+    """The object's version and size, then its bytes in pieces. Gives nothing if its version is still `known`."""
+    obstore = require("obstore", "remote")
+    retries = options.get("retry_config", {}).get("max_retries", 10)
+    etag = known.split("\n")[0] if known else ""
+    version, done, failures = None, 0, 0
+    while True:
+        body = None
+        try:
+            store, path = _store(url, options)
+            # Not HEAD first: a presigned URL allows only GET.
+            result = obstore.get(store, path, options={"if_none_match": etag} if etag and not version else None)
+            meta = result.meta
+            found = f"{meta['e_tag'] or ''}\n{meta['e_tag'] or meta['last_modified'].timestamp()}\n{meta['size']}"
+            if version is None:
+                if found == known:
+                    return
+                version = found
+                yield version, meta["size"]
+            elif found != version:
+                raise OSError(f"{redact(url)} changed while it was being read")
+            # obstore resumes a broken body only by ETag and range. Otherwise the object is read again up to there.
+            skip, body = done, result.stream(min_chunk_size=_PIECE)
+            for piece in body:
+                view = memoryview(piece)[skip:]
+                skip -= len(piece) - len(view)
+                if view:
+                    done, failures = done + len(view), 0
+                    yield view
+            if done != meta["size"]:
+                raise OSError(f"{redact(url)} has {done} bytes, but its server announced {meta['size']}")
+            return
+        except obstore.exceptions.NotModifiedError:
+            return
+        except Exception as error:
+            failure = _translate(error, url, options)
+        # Raised out here, so that the original, which may hold a signature, is not its context.
+        if body is None or type(failure) is not ConnectionError or (failures := failures + 1) > retries:
+            raise failure
+        time.sleep(random.SystemRandom().uniform(0.5, 1) * min(0.1 * 2**failures, 15))
+
+
+def keys(folder: str, options: Mapping[str, Any], deep: bool) -> Generator[Any, None, None]:
+    """The names of the objects in a folder, from there on."""
+    obstore = require("obstore", "remote")
+    try:
+        store, path = _store(folder, options)
+        pages = obstore.list(store, path, chunk_size=1000) if deep else [store.list_with_delimiter(path)["objects"]]
+        for page in pages:
+            yield [meta["path"][len(path) :] for meta in page]
+        return
+    except Exception as error:
+        failure = _translate(error, folder, options)
+    raise failure
+
+
+def _store(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
+    stores = require("obstore.store", "remote")
+    rest = dict(options)
+    client = {**_CLIENT, **rest.pop("client_options", {})}
+    if is_web(url):
+        # The other options are for buckets, which one shard list may name beside web addresses.
+        client = {"allow_http": scheme(url) == "http", **client}
+        return stores.HTTPStore.from_url(url, client_options=client, retry_config=rest.get("retry_config")), ""
+    if any(str(value).startswith("http://") for value in (*rest.values(), *rest.get("config", {}).values())):
+        client = {"allow_http": True, **client}
+    kind, _, place = url.partition("://")
+    bucket, _, path = place.partition("/")
+    if kind.startswith("a") and "?" in path:  # Azure's shared access signature
+        path, _, rest["sas_key"] = path.partition("?")
+    try:
+        return _kept_store(f"{kind}://{bucket}", pickle.dumps((client, rest))), path
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return stores.from_url(f"{kind}://{bucket}", client_options=client, **rest), path
+
+
+@functools.lru_cache(16)
+def _kept_store(root: str, settings: bytes) -> Any:
+    """A store holds connections and credentials, which are slow to get."""
+    client, rest = pickle.loads(settings)
+    return require("obstore.store", "remote").from_url(root, client_options=client, **rest)
+
+
+def _translate(error: Exception, url: str, options: Mapping[str, Any]) -> Exception:
+    """A built-in exception that names the URL and holds no secret."""
+    if isinstance(error, ImportError) or str(error).startswith(redact(url)):
+        return error
+    kind, name = type(error).__name__, redact(url)
+    if kind in ("FileNotFoundError", "NotFoundError"):
+        return FileNotFoundError(f"{name} was not found (404)")
+    if kind in ("PermissionDeniedError", "UnauthenticatedError"):
+        status = 403 if kind == "PermissionDeniedError" else 401
+        return PermissionError(f"access to {name} was refused ({status}); check the credentials or the signature")
+    # The server's own words follow its status, and may repeat the request.
+    text = re.sub(r"(?s)(status code: \d+[^:]*):.*", r"\1", str(error).split("\n\nDebug source")[0])
+    place = urlsplit(url)
+    secrets = [place.query, place.password, *(value for _, value in parse_qsl(place.query) if len(value) > 7)]
+    for secret in filter(None, [*secrets, *_secrets(options)]):
+        text = text.replace(secret, "***")
+    text = redact(f" {text}").strip()
+    if kind in ("UnknownConfigurationKeyError", "InvalidPathError", "TypeError", "ValueError", "BaseError"):
+        return ValueError(f"cannot open {name} with these storage_options: {text}")
+    return ConnectionError(f"cannot read {name}: {text}")
+
+
+def _secrets(options: Mapping[str, Any]) -> list[str]:
+    found = []
+    for name, value in options.items():
+        if isinstance(value, Mapping):
+            found += _secrets(value)
+        elif isinstance(value, str) and len(value) > 3 and _SECRET_NAME.search(name):
+            found.append(value)
+    return found

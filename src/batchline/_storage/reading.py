@@ -1,0 +1,88 @@
+"""Reading a file, a command's output or a remote object from start to end."""
+
+import contextlib
+import io
+import os
+import signal
+import subprocess
+from collections.abc import Generator, Mapping
+from typing import Any, BinaryIO
+
+from batchline._storage.places import is_pipe, is_remote, local_path, redact
+from batchline._storage.remote import download
+
+
+def open_stream(url: str, storage_options: Mapping[str, Any] | None = None, *, allow_pipe: bool = False) -> BinaryIO:
+    """A reader to be closed by the caller. Pass `allow_pipe` only for a URL that the user wrote.
+
+    A command that fails, or a download that breaks for good, raises `OSError` in place of the end of the data.
+    """
+    if is_pipe(url):
+        if not allow_pipe:
+            raise ValueError(f"a command can be read only by Stream.shards, and not here: {redact(url)}")
+        return io.BufferedReader(_Command(url))
+    if is_remote(url):
+        found = download(url, storage_options)
+        assert found is not None
+        return io.BufferedReader(_Pieces(found.pieces))
+    return open(local_path(url), "rb")
+
+
+class _Pieces(io.RawIOBase):
+    def __init__(self, pieces: Generator[Any, None, None]) -> None:
+        self._pieces = pieces
+        self._rest = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, into: Any) -> int:
+        while not self._rest:
+            if (piece := next(self._pieces, None)) is None:
+                return 0
+            self._rest = memoryview(piece)
+        count = min(len(into), len(self._rest))
+        into[:count] = self._rest[:count]
+        self._rest = self._rest[count:]
+        return count
+
+    def close(self) -> None:
+        self._pieces.close()
+        super().close()
+
+
+class _Command(io.RawIOBase):
+    """A shell command's output. It runs in a process group of its own, so that closing ends a whole pipeline."""
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self._owner = os.getpid()
+        # Without pipefail, `curl … | zstd -d` would hide curl's failure.
+        shell = ["/bin/bash", "-o", "pipefail"] if os.path.exists("/bin/bash") else ["/bin/sh"]
+        self._process = subprocess.Popen(
+            [*shell, "-c", url.removeprefix("pipe:")],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            bufsize=0,
+            process_group=0,
+        )
+        self._output: Any = self._process.stdout
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, into: Any) -> int:
+        count = self._output.readinto(into)
+        if not count and (status := self._process.wait()):
+            ending = f"exited with status {status}" if status > 0 else f"was ended by signal {-status}"
+            raise OSError(f"the command {redact(self._url)} {ending}")
+        return count
+
+    def close(self) -> None:
+        if not self.closed and hasattr(self, "_output"):
+            if self._owner == os.getpid() and self._process.returncode is None:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(self._process.pid, signal.SIGKILL)
+            self._output.close()
+            self._process.wait()
+        super().close()

@@ -1,0 +1,104 @@
+"""Runs requests in a helper process, for a forked process in which obstore's runtime is dead.
+
+A helper serves one request at a time over its standard streams, and ends when they close, so with its owner.
+"""
+
+import atexit
+import contextlib
+import multiprocessing
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Generator
+from typing import Any
+
+_START = "import sys; sys.path[:] = sys.argv[1:]; from batchline._storage.relay import serve; serve()"
+_idle: list["subprocess.Popen[bytes]"] = []
+_inherited: list["subprocess.Popen[bytes]"] = []
+# If this module is first imported in a worker, there is no telling what the parent did with obstore.
+_runtime_may_be_dead = "obstore" in sys.modules and multiprocessing.parent_process() is not None
+
+
+def run(request: Callable[..., Generator[Any, None, None]], *arguments: Any) -> Generator[Any, None, None]:
+    """What `request(*arguments)` gives, from this process if that is safe."""
+    return _relayed(request, arguments) if _runtime_may_be_dead else request(*arguments)
+
+
+def _relayed(request: Callable[..., Any], arguments: tuple[Any, ...]) -> Generator[Any, None, None]:
+    import cloudpickle
+
+    message = cloudpickle.dumps((request, arguments))
+    try:
+        helper: Any = _idle.pop()
+    except IndexError:
+        command = [sys.executable, "-c", _START, *sys.path]
+        helper = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    owner, kind = os.getpid(), "item"
+    try:
+        while kind == "item":
+            try:
+                if message:
+                    helper.stdin.write(message)
+                    helper.stdin.flush()
+                    message = b""
+                kind, value = pickle.load(helper.stdout)
+            except (EOFError, BrokenPipeError, pickle.UnpicklingError):
+                raise ConnectionError(f"the download helper process ended with status {helper.wait()}") from None
+            if kind == "item":
+                yield value
+    finally:
+        if owner != os.getpid():
+            _inherited.append(helper)
+        elif kind == "item":
+            _end(helper)
+        else:
+            _idle.append(helper)
+    if kind == "error":
+        raise value
+
+
+def serve() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGPIPE, signal.SIG_IGN)
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # a credential provider may print
+
+    def answer(kind: str, value: Any) -> None:
+        try:
+            pickle.dump((kind, bytes(value) if isinstance(value, memoryview) else value), answers)
+            answers.flush()
+        except BrokenPipeError:
+            os._exit(0)
+
+    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+        try:
+            request, arguments = pickle.load(sys.stdin.buffer)
+            for item in request(*arguments):
+                answer("item", item)
+        except Exception as error:
+            answer("error", error)
+        else:
+            answer("end", None)
+
+
+def _end(helper: "subprocess.Popen[bytes]") -> None:
+    with contextlib.suppress(BrokenPipeError), helper:
+        helper.kill()
+
+
+@atexit.register
+def _end_idle() -> None:
+    while _idle:
+        _end(_idle.pop())
+
+
+def _after_fork() -> None:
+    global _runtime_may_be_dead
+    _runtime_may_be_dead = "obstore" in sys.modules
+    _inherited.extend(_idle)  # kept, as their finalizers would warn of running processes
+    _idle.clear()
+
+
+os.register_at_fork(after_in_child=_after_fork)
