@@ -48,7 +48,7 @@ def test_any_rows_come_from_files_of_any_lengths_mapped_or_not(tmp_path_factory,
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(file_rows, "MOST_MAPPED", most_mapped)
         files = pickle.loads(pickle.dumps(bl.BatchFiles(folder)))
-    indices = np.random.default_rng(0).permutation(np.arange(-len(x), len(x)))
+    indices = np.random.default_rng(0).permutation(2 * len(x)) // 2
     inputs, targets = files.__getbatch__(indices)
     assert len(files) == len(x)
     np.testing.assert_array_equal(inputs, x[indices])
@@ -143,6 +143,8 @@ def test_a_row_out_of_range_is_refused(tmp_path, index):
     fill(tmp_path, [2, 2])
     with pytest.raises(IndexError, match=f"{index} is out of range for 4"):
         bl.BatchFiles(tmp_path).__getbatch__(np.array([0, index]))
+    with pytest.raises(IndexError, match=f"{index} is out of range for 4"):
+        bl.BatchFiles(tmp_path)[index]
 
 
 @linux_only

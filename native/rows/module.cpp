@@ -7,6 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <deque>
 #include <optional>
 
 #include "copy.h"
@@ -18,10 +19,8 @@ namespace nb = nanobind;
 namespace bl {
 namespace {
 
-constexpr size_t kBlock = 256;                // rows located before any is copied
-constexpr size_t kRowsAhead = 8;              // how far prefetching runs ahead of copying
-constexpr int64_t kPrefetchBytes = 256;       // of each row; the hardware takes over from there
-constexpr int64_t kKeepGilBytes = 32 << 10;   // a smaller batch is done before another thread could wake
+constexpr size_t kBlock = 512;           // rows located before any is copied
+constexpr int64_t kKeepGilBytes = 4096;  // a smaller batch is done before another thread could wake
 
 class Buffer {
  public:
@@ -34,12 +33,18 @@ class Buffer {
   Py_buffer view;
 };
 
+struct Place {
+  size_t file;
+  int64_t row;
+};
+
 // Row r of file f is `count` items at byte offsets[f] + r * stride.
 struct Field {
   Copier copier;
   int64_t count, stride;
   std::vector<int64_t> offsets;
 
+  int64_t offset(Place place) const { return offsets[place.file] + place.row * stride; }
   int64_t bytes() const { return count * copier.item_bytes; }
   int64_t out_bytes() const { return count * copier.out_bytes; }
 };
@@ -81,15 +86,22 @@ class Reader {
       throw std::invalid_argument("expected int64 indices and one array for each field");
     const auto* indices = static_cast<const int64_t*>(index_buffer.view.buf);
     size_t n = index_buffer.view.len / 8;
+    std::deque<Buffer> buffers;
+    int64_t total_bytes = 0;
+    for (size_t k = 0; k < fields_.size(); ++k) {
+      const Buffer& out = buffers.emplace_back(outs[k], PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE);
+      if (out.view.len != static_cast<__int128>(n) * fields_[k].out_bytes())
+        throw std::invalid_argument("an output array has the wrong size");
+      total_bytes += out.view.len;
+    }
     try {
-      for (size_t k = 0; k < fields_.size(); ++k) {
-        Buffer out(outs[k], PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE);
-        if (out.view.len != static_cast<__int128>(n) * fields_[k].out_bytes())
-          throw std::invalid_argument("an output array has the wrong size");
-        NoGil released(out.view.len > kKeepGilBytes);
-        for (size_t at = 0; at < n; at += kBlock)
-          copy_block(fields_[k], indices + at, std::min(kBlock, n - at),
-                     static_cast<char*>(out.view.buf) + at * fields_[k].out_bytes());
+      NoGil released(total_bytes > kKeepGilBytes);
+      Place places[kBlock];
+      for (size_t at = 0; at < n; at += kBlock) {
+        const size_t count = std::min(kBlock, n - at);
+        for (size_t i = 0; i < count; ++i) places[i] = locate(indices[at + i]);
+        for (size_t k = 0; k < fields_.size(); ++k)
+          copy_block(fields_[k], places, count, static_cast<char*>(buffers[k].view.buf) + at * fields_[k].out_bytes());
       }
     } catch (const FileFailure& failure) {
       return std::pair(failure.file, failure.code);
@@ -113,10 +125,10 @@ class Reader {
     return std::upper_bound(starts_.begin() + first + 1, starts_.begin() + last + 1, row) - starts_.begin() - 1;
   }
 
-  std::pair<size_t, int64_t> locate(int64_t index) const {
-    int64_t total = starts_.back(), row = index < 0 ? index + total : index;
+  Place locate(int64_t row) const {
+    const int64_t total = starts_.back();
     if (row < 0 || row >= total)
-      throw std::out_of_range("index " + std::to_string(index) + " is out of range for " + std::to_string(total) +
+      throw std::out_of_range("index " + std::to_string(row) + " is out of range for " + std::to_string(total) +
                               " samples");
     size_t file = first_file_[row >> shift_];
     file += row >= starts_[file + 1];  // without a branch, this settles files of about equal length
@@ -124,27 +136,22 @@ class Reader {
     return {file, row - starts_[file]};
   }
 
-  void copy_block(const Field& field, const int64_t* indices, size_t n, char* out) {
-    const int64_t bytes = field.bytes(), out_bytes = field.out_bytes(), ahead = std::min(bytes, kPrefetchBytes);
-    const char* from[kBlock + kRowsAhead];
-    std::fill_n(from + n, kRowsAhead, nullptr);
+  void copy_block(const Field& field, const Place* places, size_t n, char* out) {
+    const char* from[kBlock];
+    bool all_mapped = true;
     for (size_t i = 0; i < n; ++i) {
-      auto [file, row] = locate(indices[i]);
-      int64_t offset = field.offsets[file] + row * field.stride;
-      if (const char* data = files_.data(file)) {
-        from[i] = data + offset;
-        __builtin_prefetch(from[i], 0, 2);
-      } else {
-        from[i] = nullptr;
-        std::vector<char> copy(bytes + 1);
-        files_.read(file, offset, bytes, copy.data());
-        field.copier.copy(copy.data(), out + i * out_bytes, field.count);
-      }
+      const char* data = files_.data(places[i].file);
+      from[i] = data ? data + field.offset(places[i]) : nullptr;
+      all_mapped &= data != nullptr;
     }
+    if (all_mapped) return field.copier.copy(from, n, field.count, out);
+    std::vector<char> unmapped(field.bytes() + 1);
     for (size_t i = 0; i < n; ++i) {
-      if (const char* later = from[i + kRowsAhead])
-        for (int64_t at = 0; at < ahead; at += 64) __builtin_prefetch(later + std::min(at + 64, bytes - 1));
-      if (from[i]) field.copier.copy(from[i], out + i * out_bytes, field.count);
+      if (!from[i]) {
+        files_.read(places[i].file, field.offset(places[i]), field.bytes(), unmapped.data());
+        from[i] = unmapped.data();
+      }
+      field.copier.copy(from + i, 1, field.count, out + i * field.out_bytes());
     }
   }
 

@@ -102,7 +102,7 @@ def _checked_rows(path: str, data: bytes, layout: Layout) -> Iterator[list[str]]
                     yield cells
                 elif len(cells) >= named and not "".join(cells[width:]).strip():
                     yield (cells + [""] * width)[:width]
-                elif "".join(cells).strip() and not (len(cells) == 1 and cells[0].startswith("# ")):
+                elif "".join(cells).strip() and not (len(cells) == 1 and re.match("#+ ", cells[0])):
                     raise FormatError(f"{path}: {_misfit(line, cells, layout)}")
                 line = layout.lines + reader.line_num + 1
         except csv.Error:

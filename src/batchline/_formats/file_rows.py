@@ -59,8 +59,10 @@ class FileRows:
 
     def row(self, index: int) -> list[Any]:
         """One row of each field, in ordinary memory."""
+        if not -len(self) <= index < len(self):
+            raise IndexError(f"index {index} is out of range for {len(self)} samples")
         outs = [np.empty(shape, dtype) for shape, dtype in self._outputs]
-        self._fill(np.array([index], np.int64), outs)
+        self._fill(np.array([index % len(self)], np.int64), outs)
         return [out if out.ndim else out[()] for out in outs]
 
     def place(self, index: int) -> tuple[str, int]:

@@ -51,10 +51,10 @@ class BatchFiles:
 
     def __getitem__(self, index: int) -> tuple[Any, ...]:
         index = operator.index(index)
-        if not -len(self) <= index < len(self):
-            raise IndexError(f"index {index} is out of range for {len(self)} samples")
         if not self._whole:
             return tuple(self._rows.row(index))
+        if not -len(self) <= index < len(self):
+            raise IndexError(f"index {index} is out of range for {len(self)} files")
         file = index % len(self)
         return self._gather(np.arange(self._rows.starts[file], self._rows.starts[file + 1]))
 
