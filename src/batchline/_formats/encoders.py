@@ -1,0 +1,75 @@
+"""How a value becomes the bytes of a field, by the field's name."""
+
+import gzip
+import io
+import json
+import operator
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+from batchline._errors import require
+from batchline._formats import images
+from batchline._formats.arrays import encode_npy, encode_npz, encode_ten
+from batchline._formats.codecs import INTEGERS, PICKLES
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's and torch's numbers and arrays, as Python's."""
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"a {type(value).__name__} cannot be stored in it")
+    return value.tolist()
+
+
+def _integer(value: Any) -> bytes:
+    return b"%d" % (int(value) if isinstance(value, str) else operator.index(value))
+
+
+def _torch(value: Any) -> bytes:
+    file = io.BytesIO()
+    require("torch", "torch").save(value, file)
+    return file.getvalue()
+
+
+def _json(value: Any) -> bytes:
+    if not isinstance(value, str):
+        return json.dumps(value, default=_plain).encode()
+    json.loads(value)  # as in webdataset, text is taken to be JSON already; it must then be readable
+    return value.encode()
+
+
+_ENCODERS: dict[str, Callable[[Any], bytes]] = {
+    **dict.fromkeys(INTEGERS, _integer),
+    **dict.fromkeys(("json", "jsn"), _json),
+    **dict.fromkeys(("mp", "msg"), lambda value: require("msgpack", "formats").packb(value, default=_plain)),
+    **dict.fromkeys(("ten", "tb"), encode_ten),
+    **dict.fromkeys(PICKLES, lambda value: pickle.dumps(value, 4)),
+    "npy": encode_npy,
+    "npz": encode_npz,
+    "cbor": lambda value: require("cbor2", "formats").dumps(value),
+    "pth": _torch,
+}
+
+
+def encode_field(field: str, value: Any) -> bytes:
+    """Bytes are taken as encoded already. A field that ends in .gz is compressed, whatever it holds."""
+    name = field.lower()
+    extension = name.removesuffix(".gz").rpartition(".")[2]
+    if isinstance(value, bytes | bytearray | memoryview):
+        data = bytes(value)
+    elif extension in _ENCODERS:
+        data = _ENCODERS[extension](value)
+    elif extension in images.EXTENSIONS:
+        data = images.encode_image(value, extension)
+    elif isinstance(value, str):
+        data = value.encode()
+    else:
+        raise TypeError(f"it takes bytes or text, not a {type(value).__name__}; try .npy, .json or .cls")
+    return compress_gzip(data) if f".{name}".endswith(".gz") else data
+
+
+def compress_gzip(data: bytes) -> bytes:
+    file = io.BytesIO()
+    with gzip.GzipFile("", "wb", 6, file, mtime=0) as compressor:  # gzip.compress's header varies with Python
+        compressor.write(data)
+    return file.getvalue()

@@ -1,0 +1,190 @@
+"""Writing samples as WebDataset shards."""
+
+import bz2
+import contextlib
+import gzip
+import json
+import lzma
+import os
+import re
+import tarfile
+from collections.abc import Mapping
+from typing import Any, Self
+
+from batchline._errors import integer, require
+from batchline._formats.encoders import encode_field
+
+_PATTERN = re.compile(r"((?:[^%]|%%)*)%0?\d{0,2}d((?:[^%/]|%%)*)")
+_BLOCK, _RECORD = 512, 10240
+_COMPRESSORS: dict[tuple[str, ...], Any] = {
+    (".gz", ".tgz"): lambda file: gzip.GzipFile("", "wb", 6, file, mtime=0),
+    (".bz2", ".tbz", ".tbz2"): lambda file: bz2.BZ2File(file, "wb"),
+    (".xz", ".txz"): lambda file: lzma.LZMAFile(file, "wb"),  # noqa: SIM115
+    (".zst", ".zstd", ".tzst"): lambda file: (
+        require("zstandard", "formats").ZstdCompressor(write_checksum=True).stream_writer(file, closefd=False)
+    ),
+}
+
+
+class ShardWriter:
+    """Writes samples to the shards `pattern % 0`, `pattern % 1` …, and their list beside them.
+
+    "x-%06d.tar" gets the list "x-index.json"; an ending such as ".tar.gz" compresses. A shard takes up to `max_count`
+    samples and `max_bytes` before compression, but always one sample. It gets its name once it is complete, and the
+    list is written by `close()`. If a `with` block raises, there is no list. Equal samples give equal files.
+    """
+
+    def __init__(
+        self, pattern: "str | os.PathLike[str]", *, max_count: int = 100_000, max_bytes: int | float = 10**9
+    ) -> None:
+        pattern = os.fsdecode(pattern)
+        if not (parts := _PATTERN.fullmatch(pattern)) or "://" in pattern or pattern.startswith("pipe:"):
+            raise ValueError(f'pattern must be a local path whose file name has one number, as "x-%06d.tar": {pattern}')
+        self._max_count = integer("max_count", max_count, 1)
+        whole = isinstance(max_bytes, float) and max_bytes.is_integer()
+        self._max_bytes = integer("max_bytes", int(max_bytes) if whole else max_bytes, 1)
+        folder, prefix = os.path.split(os.path.expanduser(parts[1] % ()))
+        self._folder, self._pattern = os.path.abspath(folder), os.path.basename(pattern)
+        self._name = prefix.rstrip("-_.")
+        self._list_path = os.path.join(self._folder, f"{self._name}-index.json" if self._name else "index.json")
+        os.makedirs(self._folder, exist_ok=True)
+        self._shards: list[dict[str, Any]] = []
+        self._draft: _Draft | None = None
+        self._keys: set[str] = set()
+        self._size = self._written = 0
+        self._closed = False
+
+    def write(self, sample: Mapping[str, Any]) -> None:
+        """Add a dict of fields. Without a `__key__`, its number is the key. A refused sample leaves no trace."""
+        if self._closed:
+            raise ValueError("this ShardWriter is closed")
+        if not isinstance(sample, Mapping):
+            raise TypeError(f'a sample must be a dict such as {{"jpg": …, "cls": 3}}, not a {type(sample).__name__}')
+        key = _checked_key(sample.get("__key__", f"{self._written:09d}"))
+        members = _members(key, sample)
+        full = len(self._keys) >= self._max_count or _archive_size(self._size + len(members)) > self._max_bytes
+        if key in self._keys and not full:
+            raise ValueError(f"the key {key!r} is in this shard already")
+        try:
+            if full:
+                self._finish_shard()
+            if self._draft is None:
+                self._draft = _Draft(os.path.join(self._folder, self._pattern % len(self._shards)))
+            self._draft.write(members)
+        except BaseException:
+            self._abandon()
+            raise
+        self._keys.add(key)
+        self._size += len(members)
+        self._written += 1
+
+    def close(self) -> None:
+        """Complete the last shard, and write the list."""
+        if self._closed:
+            return
+        try:
+            self._finish_shard()
+            spec = {"__kind__": "wids-shard-index-v1", "wids_version": 1, "name": self._name, "shardlist": self._shards}
+            self._draft = _Draft(self._list_path)
+            self._draft.write(json.dumps(spec, indent=1).encode() + b"\n")
+            self._draft.publish()
+        finally:
+            self._abandon()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *exception: object) -> None:
+        try:
+            if kind is None:
+                self.close()
+            elif not self._closed:
+                self._finish_shard()  # whole samples, which may have been costly to make
+        finally:
+            self._abandon()
+
+    def _finish_shard(self) -> None:
+        if self._draft is None:
+            return
+        self._draft.write(bytes(_archive_size(self._size) - self._size))
+        if not self._shards:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(self._list_path)  # of an earlier run, whose shards are about to be replaced
+        path = self._draft.publish()
+        self._shards.append(
+            {"url": os.path.basename(path), "nsamples": len(self._keys), "filesize": os.path.getsize(path)}
+        )
+        self._draft, self._keys, self._size = None, set(), 0
+
+    def _abandon(self) -> None:
+        draft, self._draft, self._closed = self._draft, None, True
+        if draft:
+            draft.discard()
+
+
+class _Draft:
+    """A hidden file that takes its name when it is complete."""
+
+    def __init__(self, path: str) -> None:
+        folder, name = os.path.split(path)
+        self._path, self._hidden = path, os.path.join(folder, f".{name}.{os.getpid()}.tmp")
+        compress = next((make for ends, make in _COMPRESSORS.items() if name.lower().endswith(ends)), None)
+        self._file = self._sink = open(self._hidden, "wb")  # noqa: SIM115
+        try:
+            self._sink = compress(self._file) if compress else self._file
+        except BaseException:
+            self.discard()
+            raise
+
+    def write(self, data: bytes) -> None:
+        self._sink.write(data)
+
+    def publish(self) -> str:
+        if self._sink is not self._file:
+            self._sink.close()
+        with self._file:
+            self._file.flush()
+            os.fsync(self._file.fileno())
+        os.replace(self._hidden, self._path)
+        return self._path
+
+    def discard(self) -> None:
+        for clean in (self._sink.close, self._file.close, lambda: os.unlink(self._hidden)):
+            with contextlib.suppress(OSError, ValueError):
+                clean()
+
+
+def _archive_size(members: int) -> int:
+    return -(-(members + 2 * _BLOCK) // _RECORD) * _RECORD
+
+
+def _checked_key(key: Any) -> str:
+    text = key if isinstance(key, str) else str(integer("__key__, if it is no text,", key))
+    top, name = text.removeprefix("./").partition("/")[0], text.rpartition("/")[2]
+    if not name or "." in name:
+        raise ValueError(f"the key {text!r} must end in a name with no dot, as the field starts at the first one")
+    if "\0" in text or text[0] == "/" or ".." in text.split("/") or re.fullmatch("__.*__", top):
+        raise ValueError(f"the key {text!r} must be a relative path with no '..' or NUL, and not start with __x__")
+    return text
+
+
+def _members(key: str, sample: Mapping[str, Any]) -> bytes:
+    """The sample as it stands in a tar file."""
+    if not all(isinstance(field, str) for field in sample):
+        raise TypeError(f"the fields of sample {key!r} must be names such as 'jpg', not {list(sample)}")
+    fields = sorted(field for field in sample if not field.startswith("__"))
+    if not fields or len({field.lower() for field in fields}) < len(fields):
+        raise ValueError(f"sample {key!r} needs one or more fields that differ in more than case, not {fields}")
+    pieces = []
+    for field in fields:
+        if not field or "/" in field or "\0" in field or (key.startswith("__") and field.endswith("__")):
+            raise ValueError(f"{field!r} cannot be a field of sample {key!r}")
+        try:
+            data = encode_field(field, sample[field])
+        except Exception as error:
+            error.add_note(f"while encoding the field {field!r} of sample {key!r}")
+            raise
+        header = tarfile.TarInfo(f"{key}.{field}")  # with no date and no owner
+        header.size = len(data)
+        pieces += [header.tobuf(tarfile.PAX_FORMAT, "utf-8", "surrogateescape"), data, bytes(-len(data) % _BLOCK)]
+    return b"".join(pieces)

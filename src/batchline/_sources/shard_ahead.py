@@ -1,0 +1,207 @@
+"""Fetches remote and compressed shards before a pass needs them, and keeps those that it has open in the cache."""
+
+import threading
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from batchline._order.protocol import Indices
+from batchline._sources.protocol import parts
+from batchline._sources.shard_files import REQUESTS_AT_ONCE, ShardFiles
+from batchline._sources.views import Concat, Subset
+from batchline._storage.cache import CacheFull, touch
+from batchline._storage.locks import Lock
+
+Shard: TypeAlias = tuple[ShardFiles, int]
+
+_STEPS_PER_ADVANCE = 16
+_MOST_STEPS = 2**15
+
+
+def shard_files(dataset: Any) -> ShardFiles | None:
+    """The files of a `Shards`, or of a subclass."""
+    files = getattr(dataset, "_files", None) if hasattr(type(dataset), "counts") else None
+    return files if isinstance(files, ShardFiles) else None
+
+
+def uses_cache(dataset: Any) -> bool:
+    """Whether any shard in a dataset, also beneath our views, is remote or compressed."""
+    return any(files.any_cached for files in map(shard_files, parts(dataset)) if files)
+
+
+def look_ahead(dataset: Any, upcoming: Iterator[Any]) -> "LookAhead | None":
+    """For a pass whose steps read the index arrays in `upcoming`. `None` if there is nothing to fetch."""
+    return LookAhead(dataset, upcoming) if uses_cache(dataset) else None
+
+
+def _cached_shards(dataset: Any, indices: Indices) -> list[Shard]:
+    if isinstance(dataset, Subset):
+        return _cached_shards(dataset.dataset, dataset._inner(indices))
+    if isinstance(dataset, Concat):
+        return [shard for part, inner in dataset._group(indices)[0] for shard in _cached_shards(part, inner)]
+    if (files := shard_files(dataset)) is None:
+        return []
+    return [(files, number) for number in dict.fromkeys(files.numbers(indices).tolist()) if files.is_cached(number)]
+
+
+class LookAhead:
+    """Follows a window of coming steps, about as long as the open shards will last. Only the consumer calls it."""
+
+    def __init__(self, dataset: Any, upcoming: Iterator[Any]) -> None:
+        self._dataset, self._upcoming = dataset, upcoming
+        self._steps: deque[tuple[int, list[Shard]]] = deque()  # each with the number of samples before it
+        self._uses: dict[Shard, deque[int]] = {}
+        self._open: dict[Shard, int] = {}  # with its number of samples
+        self._end = 0
+        self._downloads = _Downloads()
+
+    def advance(self) -> None:
+        """Call it before the first step is read, and after each. Raises if the cache cannot hold the open shards."""
+        started = self._end > 0
+        finished = self._steps.popleft()[1] if self._steps else []
+        for shard in finished:
+            self._uses[shard].popleft()
+        # Within this many samples, every lane has had its turn.
+        while self._span() <= 2 * len(self._uses) and self._pull():
+            pass
+        soon = self._end - self._span() + 2 * len(self._uses)
+        for shard in finished:
+            uses = self._uses[shard]
+            if not uses or uses[0] > soon:
+                del self._open[shard]
+                self._downloads.release(shard)
+            if not uses:
+                del self._uses[shard]
+        for shard in self._steps[0][1] if self._steps else ():
+            if shard not in self._open:
+                self._open[shard] = int(shard[0].counts[shard[1]])
+                self._downloads.need(shard)
+        # Until the first batch is out, only its own shards get the network.
+        lifetime = sum(self._open.values()) if started else 0
+        for _ in range(_STEPS_PER_ADVANCE):
+            if self._span() >= lifetime or len(self._steps) >= _MOST_STEPS or not self._pull():
+                break
+        self._downloads.proceed()
+
+    def close(self) -> None:
+        self._downloads.close()
+
+    def _span(self) -> int:
+        return self._end - self._steps[0][0] if self._steps else 0
+
+    def _pull(self) -> bool:
+        if (step := next(self._upcoming, None)) is None:
+            return False
+        indices = np.asarray(step, np.int64).reshape(-1)
+        length = len(self._dataset)
+        # An index that is out of range is the reader's to report.
+        shards = _cached_shards(self._dataset, indices[(indices >= -length) & (indices < length)] % length)
+        shards = list(dict.fromkeys(shards))
+        for shard in shards:
+            if shard not in self._uses:
+                self._uses[shard] = deque()
+                self._downloads.expect(shard)
+            self._uses[shard].append(self._end)
+        self._steps.append((self._end, shards))
+        self._end += max(len(indices), 1)
+        return True
+
+
+class _Downloads:
+    """Needed shards go first and are pinned. Expected ones follow while there is room, and stay evictable.
+
+    All state is guarded by `_lock`. A thread ends when it finds nothing to do, and `proceed` starts new ones. Errors
+    other than a full cache are dropped here: the reader meets them again at the sample's turn.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._stop = threading.Event()
+        self._needed: dict[Shard, None] = {}
+        self._expected: dict[Shard, None] = {}
+        self._pins: dict[Shard, Lock | None] = {}
+        self._awaited: dict[Shard, str] = {}
+        self._threads = self._urgent = self._largest = 0
+        self._crowded = False
+        self._error: CacheFull | None = None
+
+    def expect(self, shard: Shard) -> None:
+        with self._lock:
+            self._expected[shard] = None
+
+    def need(self, shard: Shard) -> None:
+        with self._lock:
+            self._expected.pop(shard, None)
+            self._awaited.pop(shard, None)
+            self._needed[shard] = self._pins[shard] = None
+
+    def release(self, shard: Shard) -> None:
+        with self._lock:
+            self._needed.pop(shard, None)
+            self._crowded = False
+            if pin := self._pins.pop(shard, None):
+                touch(pin.path)
+                pin.release()
+
+    def proceed(self) -> None:
+        with self._lock:
+            if self._error:
+                raise self._error
+            waiting = len(self._needed) or (0 if self._crowded or self._urgent else len(self._expected))
+            limit = REQUESTS_AT_ONCE if self._needed else REQUESTS_AT_ONCE // 4
+            for _ in range(0 if self._stop.is_set() else min(waiting, limit - self._threads)):
+                threading.Thread(target=self._serve, name="batchline-download", daemon=True).start()
+                self._threads += 1
+
+    def close(self) -> None:
+        with self._lock:
+            self._stop.set()
+            for shard in list(self._pins):
+                self.release(shard)
+            while self._awaited:
+                touch(self._awaited.popitem()[1])
+
+    def _serve(self) -> None:
+        while job := self._take():
+            shard, urgent = job
+            entry = full = None
+            try:
+                entry = shard[0].fetch(shard[1], None if urgent else self._largest, self._stop)
+            except CacheFull as error:
+                full = error
+            except Exception:
+                pass
+            with self._lock:
+                self._urgent -= urgent
+                if full and urgent and shard in self._pins:
+                    self._error = full
+                elif full and not urgent and shard not in self._pins:
+                    self._expected, self._crowded = {shard: None} | self._expected, True
+                if entry:
+                    self._largest = max(self._largest, entry.size)
+                    self._keep(shard, entry.pin, urgent)
+                if not self._error:
+                    self.proceed()
+
+    def _take(self) -> tuple[Shard, bool] | None:
+        with self._lock:
+            idle = self._crowded or self._urgent or self._threads > REQUESTS_AT_ONCE // 4
+            queue = self._needed or ({} if idle else self._expected)
+            if not queue or self._stop.is_set() or self._error:
+                self._threads -= 1
+                return None
+            del queue[shard := next(iter(queue))]
+            self._urgent += (urgent := queue is self._needed)
+            return shard, urgent
+
+    def _keep(self, shard: Shard, pin: Lock, urgent: bool) -> None:
+        if shard in self._pins and self._pins[shard] is None:
+            self._pins[shard] = pin
+            return
+        if urgent or self._stop.is_set():
+            touch(pin.path)
+        else:
+            self._awaited[shard] = pin.path
+        pin.release()

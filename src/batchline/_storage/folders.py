@@ -1,0 +1,44 @@
+"""Where cached files go, and how they are named and written."""
+
+import contextlib
+import hashlib
+import os
+import stat
+import tempfile
+
+
+def cache_root(given: "str | os.PathLike[str] | None") -> str:
+    """`given`, else $BATCHLINE_CACHE, else the user's cache folder, or a temporary one if that cannot be written."""
+    if named := given or os.environ.get("BATCHLINE_CACHE"):
+        return os.path.abspath(os.path.expanduser(named))
+    usual = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "batchline")
+    with contextlib.suppress(OSError):
+        os.makedirs(usual, 0o700, exist_ok=True)
+    if not os.access(usual, os.W_OK):
+        with contextlib.suppress(OSError):
+            spare = os.path.join(tempfile.gettempdir(), f"batchline-{os.getuid()}")
+            os.makedirs(spare, 0o700, exist_ok=True)
+            if stat.S_ISDIR((status := os.lstat(spare)).st_mode) and status.st_uid == os.getuid():
+                return spare
+    return os.path.abspath(usual)
+
+
+def hashed(text: str) -> str:
+    """A file name that stands for a text and does not reveal it."""
+    return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=12).hexdigest()
+
+
+def save_if_possible(path: str, content: bytes) -> bool:
+    """Write a file that can be made again, so that readers see all of it or none."""
+    draft = f"{path}.{os.urandom(6).hex()}.tmp"
+    try:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(draft, "xb") as file:
+            file.write(content)
+        os.replace(draft, path)
+    except OSError:
+        return False
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(draft)
+    return True
