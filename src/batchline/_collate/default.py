@@ -179,7 +179,9 @@ def _mismatch(
 ) -> NoReturn:
     expected = describe(values[0])
     other = next(i for i, value in enumerate(values) if (odd(value) if odd else describe(value) != expected))
-    advice = "; pad them, for example with batchline.Pad, or pass a collate_fn" if quality in ("shape", "length") else ""
+    advice = (
+        "; pad them, for example with batchline.Pad, or pass a collate_fn" if quality in ("shape", "length") else ""
+    )
     error = ValueError(
         f"cannot collate {_place(path)}: sample 0 of the batch has {quality} {expected}, "
         f"but sample {other} has {quality} {describe(values[other])}{advice}"

@@ -58,7 +58,9 @@ def _from_environment(launcher: str, rank_name: str, size_name: str) -> Ranks | 
         return None
     rank, size = _number(rank_name), _number(size_name)
     if not 0 <= rank < size:
-        raise ValueError(f"the environment has {rank_name}={rank} and {size_name}={size}, which is no rank of that many")
+        raise ValueError(
+            f"the environment has {rank_name}={rank} and {size_name}={size}, which is no rank of that many"
+        )
     return Ranks(rank, size, launcher)
 
 

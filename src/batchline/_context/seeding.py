@@ -16,7 +16,7 @@ _PYTHON, _NUMPY, _TORCH = 3, 4, 5
 GlobalState = tuple[Any, Any, Any]
 
 
-def _torch_generator() -> Any:
+def default_generator() -> Any:
     return getattr(sys.modules.get("torch"), "default_generator", None)
 
 
@@ -24,12 +24,12 @@ def seed_globals(key: int) -> None:
     """Seed all three from one key. PyTorch is seeded only if it has been imported, and only on the CPU."""
     random.seed(mix(key, _PYTHON))
     np.random.seed(divmod(mix(key, _NUMPY), 2**32))
-    if (generator := _torch_generator()) is not None:
+    if (generator := default_generator()) is not None:
         generator.manual_seed(mix(key, _TORCH))
 
 
 def get_globals() -> GlobalState:
-    generator = _torch_generator()
+    generator = default_generator()
     return random.getstate(), np.random.get_state(legacy=False), None if generator is None else generator.get_state()
 
 
@@ -37,7 +37,7 @@ def set_globals(state: GlobalState) -> None:
     random.setstate(state[0])
     np.random.set_state(state[1])
     if state[2] is not None:
-        _torch_generator().set_state(state[2])
+        default_generator().set_state(state[2])
 
 
 @contextmanager

@@ -184,4 +184,6 @@ def _portable(column: Any) -> Any:
     while isinstance(root, np.ndarray) and isinstance(root.base, np.ndarray):
         root = root.base
     mapped = isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap) and root.mode != "c"
-    return _Remap(root, column) if mapped and column.size and root.filename and os.path.exists(root.filename) else column
+    return (
+        _Remap(root, column) if mapped and column.size and root.filename and os.path.exists(root.filename) else column
+    )

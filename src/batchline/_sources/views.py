@@ -66,7 +66,9 @@ class Subset(_View):
         self.dataset = _part(dataset)
         self._parts = (self.dataset,)
         length = len(self.dataset)
-        given = np.arange(indices.start, indices.stop, indices.step) if isinstance(indices, range) else np.array(indices)
+        given = (
+            np.arange(indices.start, indices.stop, indices.step) if isinstance(indices, range) else np.array(indices)
+        )
         if given.dtype == bool:
             if given.shape != (length,):
                 raise ValueError(f"a mask must have the dataset's length, {length}, not shape {given.shape}")

@@ -1,0 +1,106 @@
+"""Batches of tensors into pinned memory, and on to a device."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from batchline._collate.tensors import is_plain_tensor, raw_view, torch_module
+from batchline._collate.tree import is_tensor, map_leaves
+
+
+def torch_device(device: Any) -> Any:
+    """The device, checked to be there."""
+    torch = torch_module()
+    try:
+        found = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(f"device={device!r} is not a device that is there: {error}") from None
+    if found.type not in ("cpu", "meta"):
+        module = getattr(torch, found.type, None)
+        count = module.device_count() if hasattr(module, "device_count") else 0
+        if (found.index or 0) >= count:
+            raise ValueError(f"device={device!r} is not there: PyTorch sees {count} {found.type} devices")
+    return found
+
+
+def can_pin() -> bool:
+    """Whether there is an accelerator to pin memory for; warns if not."""
+    if _accelerator() is not None:
+        return True
+    warnings.warn("pin_memory is set, but there is no accelerator to pin memory for, so it is not", stacklevel=4)
+    return False
+
+
+def _accelerator(kind: str | None = None) -> Any:
+    """PyTorch's module for an accelerator that has streams and pinned memory."""
+    modules = [getattr(torch_module(), name, None) for name in ("cuda", "xpu") if kind in (None, name)]
+    return next((module for module in modules if module is not None and module.device_count()), None)
+
+
+class Transfer:
+    """Made on the consumer's thread. `begin` may run on another; `finish` runs on the consumer's again.
+
+    Invariant: the consumer's stream waits for a batch's copy before it uses the batch, and the side stream gets that
+    memory back only after the consumer's work on it.
+    """
+
+    def __init__(self, device: Any, pin: bool) -> None:
+        self._module = _accelerator(None if device is None or device.type == "cpu" else device.type)
+        self._device = None if device is None or device.type == "cpu" else device
+        self._pin = self._module is not None and (pin or self._device is not None)
+        self._stream = None
+        if self._module is not None:
+            self._index = getattr(self._device, "index", None)
+            if self._index is None:
+                self._index = self._module.current_device()
+            if self._device is not None:
+                self._device = torch_module().device(self._device.type, self._index)
+                self._stream = self._module.Stream(self._device)
+
+    def begin(self, batch: Any) -> tuple[Any, Any]:
+        if self._pin:
+            # Without this, a new thread would make a context on device 0 from every rank.
+            self._module.set_device(self._index)
+            batch = map_leaves(_pinned, batch)
+        if self._stream is None:
+            return batch, None
+        with self._module.stream(self._stream):
+            batch = map_leaves(lambda x: x.to(self._device, non_blocking=True) if _copies_early(x) else x, batch)
+            return batch, self._stream.record_event()
+
+    def finish(self, begun: tuple[Any, Any]) -> Any:
+        batch, copied = begun
+        if self._device is None:
+            return batch
+        stream = None
+        if copied is not None:
+            stream = self._module.current_stream(self._device)
+            stream.wait_event(copied)
+
+        def arrive(leaf: Any) -> Any:
+            if stream is not None and is_tensor(leaf) and leaf.device == self._device and not leaf.is_sparse:
+                leaf.record_stream(stream)
+                return leaf
+            # We cannot see into other objects to guard their memory, so they move on the consumer's own stream.
+            return leaf.to(self._device) if callable(getattr(leaf, "to", None)) else leaf
+
+        return map_leaves(arrive, batch)
+
+
+def _copies_early(leaf: Any) -> bool:
+    return is_tensor(leaf) and is_plain_tensor(leaf)
+
+
+def _pinned(leaf: Any) -> Any:
+    if not is_tensor(leaf):
+        return leaf.pin_memory() if callable(getattr(leaf, "pin_memory", None)) else leaf
+    if not leaf.is_cpu or leaf.is_sparse or leaf.is_pinned():
+        return leaf
+    if not is_plain_tensor(leaf):
+        return leaf.pin_memory()
+    # PyTorch's allocator reuses pinned blocks once their copies are done. NumPy fills this one, because PyTorch would
+    # wake a thread on every core, and those are the workers'.
+    pinned = torch_module().empty_like(leaf, pin_memory=True)
+    np.copyto(raw_view(pinned), raw_view(leaf))
+    return pinned

@@ -1,0 +1,203 @@
+"""The feed of an indexed dataset: a sampler's plan, computed by the workers."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+from batchline._context.ranks import Ranks
+from batchline._errors import EmptyError, StateError
+from batchline._loader.cursor import Mark, Progress
+from batchline._loader.job import BatchJob
+from batchline._loader.options import Batching, Placement
+from batchline._loader.state import State, brief, check_order
+from batchline._order.basic import SequentialSampler
+from batchline._order.deal import Deal
+from batchline._order.foreign import nested
+from batchline._order.plan import Plan, Task, is_computed, set_sampler_epoch
+from batchline._sources.shuffle import shuffler
+from batchline._sources.views import preparer
+from batchline._workers.staff import Shift
+
+
+class IndexedFeed:
+    def __init__(self, job: BatchJob, batching: Batching, ranks: Placement) -> None:
+        self.job, self.dataset, self.user_code = job, job.dataset, job.user_code
+        self._batching, self._ranks = batching, ranks
+        self._foreign = batching.sampler is not None and not is_computed(batching.sampler, batching.batched)
+        self._saved: Any = None  # the sampler's fingerprint in a loaded state
+        self._planned: tuple[Any, Plan] | None = None
+        self._epoch: int | None = None  # the one that the sampler was last set to
+        self._begun: Progress | None = None
+        self._extra_at_start: Any = None
+        self._spent = False
+
+    @property
+    def sampler(self) -> Any:
+        return self._plan().sampler
+
+    def _plan(self) -> Plan:
+        """Made anew when the dataset's length or the ranks have changed."""
+        facts = (len(self.dataset) if hasattr(type(self.dataset), "__len__") else None, self._ranks())
+        if self._planned is None or self._planned[0] != facts:
+            self._planned = facts, self._make_plan(*facts, self._saved)
+        return self._planned[1]
+
+    def _make_plan(self, length: int | None, ranks: Ranks, saved: Any) -> Plan:
+        batching = self._batching
+        saved = saved if isinstance(saved, dict) else None
+        sampler = batching.sampler
+        if sampler is None:
+            sampler = shuffler(self.dataset, saved) if batching.shuffle else SequentialSampler(length or 0)
+        own_share = (0, 1)
+        if ranks.world_size > 1 and self._presplit():
+            own_share, ranks = (ranks.rank, ranks.world_size), Ranks()
+        if hasattr(sampler, "_adapt"):
+            sampler = sampler._adapt(ranks.world_size, saved)
+        spares = self.job.recipe.on_error == "replace"
+        return Plan(sampler, batching.batched, batching.deal(ranks), length, spares, own_share)
+
+    def _presplit(self) -> bool:
+        presplit, sampler = self._batching.presplit, self._batching.sampler
+        kinds = {kind.__name__ for part in nested(sampler) for kind in type(part).__mro__}
+        if "DistributedSampler" in kinds:
+            if presplit is False:
+                raise ValueError("presplit=False cannot go with a DistributedSampler, which splits by rank itself")
+            return True
+        if presplit is None and self._foreign:
+            raise ValueError(
+                f"on several ranks the loader must be told whether {type(sampler).__name__} already gives each rank "
+                "its own share: pass presplit=True if it does, or presplit=False to have the loader split it"
+            )
+        return bool(presplit)
+
+    def extent(self) -> tuple[Deal, int]:
+        plan = self._plan()
+        if not hasattr(plan.sampler, "__len__"):
+            raise TypeError(f"the loader has no length, because its {type(plan.sampler).__name__} has none")
+        return plan.deal, len(plan.sampler)
+
+    def step_at(self, position: int) -> int:
+        plan = self._plan()
+        if hasattr(plan.sampler, "__len__"):
+            return plan.deal.step_at(position, len(plan.sampler))
+        return -(-position // plan.deal.width)
+
+    def start_of(self, step: int) -> int:
+        plan = self._plan()
+        if not hasattr(plan.sampler, "__len__"):
+            return step * plan.deal.width
+        if step >= (steps := plan.deal.steps(len(plan.sampler))):
+            raise IndexError(f"there is no step {step}: an epoch has {steps} steps")
+        return plan.deal.start_of(step, len(plan.sampler))
+
+    @staticmethod
+    def _order(plan: Plan) -> dict[str, Any]:
+        sampler = plan.sampler
+        if hasattr(sampler, "fingerprint"):
+            fingerprint = sampler.fingerprint()
+        else:
+            fingerprint = {"kind": " of ".join(type(part).__name__ for part in nested(sampler))}
+            # Its positions count batches, so they mean something else under another size.
+            if plan.batched and isinstance(size := getattr(sampler, "batch_size", None), int):
+                fingerprint["batch_size"] = size
+        order = {"length": plan.length, "sampler": brief(fingerprint)}
+        return order if plan.own_share[1] == 1 else {**order, "presplit": plan.own_share[1]}
+
+    def save(self, mark: Mark, running: Progress | None) -> State:
+        plan = self._plan()
+        # A foreign sampler has been read ahead, and is replayed from the epoch's start, so its state is taken there.
+        replayed = self._foreign and running is not None and running is self._begun
+        return State(mark, self._order(plan), self._extra_at_start if replayed else _extra(plan.sampler))
+
+    def _plan_for(self, state: State) -> Plan:
+        plan = self._make_plan(self._plan().length, self._ranks(), state.order.get("sampler"))
+        check_order(state.order, self._order(plan))
+        if not self._foreign and state.mark.position > len(plan.sampler):
+            raise StateError(f"the state is at position {state.mark.position}, but an epoch has {len(plan.sampler)}")
+        if (state.extra is None) == _is_stateful(plan.sampler):
+            has = "has no state of its own" if state.extra is not None else "needs its own state, under 'extra'"
+            raise StateError(f"the state does not fit: {type(plan.sampler).__name__} {has}")
+        return plan
+
+    def restore(self, state: State) -> None:
+        plan = self._plan_for(state)
+        if state.extra is not None:
+            plan.sampler.load_state_dict(copy.deepcopy(state.extra))
+        self._saved, self._planned = state.order.get("sampler"), ((plan.length, self._ranks()), plan)
+        self._epoch = self._begun = None
+
+    def run(self, progress: Progress, shift: Shift, loop: Any) -> Iterator[tuple[Any, Any]]:
+        self.job.enter_epoch(progress.epoch, again=True)
+        plan = self._plan()
+        if self._foreign:
+            self._rewind(plan.sampler, progress)
+        set_sampler_epoch(plan.sampler, progress.epoch)
+        self._epoch, self._begun = progress.epoch, progress
+        tasks = self._tasks(plan, Mark(progress.seed, progress.epoch, progress.position))
+        # Running a foreign sampler early could change it, and threads have one dataset, in one epoch at a time.
+        can_guess = not self._foreign and not (shift.crew.backend == "threads" and self.job.epoch_hooks)
+        return shift.run(tasks, self._tasks(plan, Mark(progress.seed, progress.epoch + 1, 0)) if can_guess else ())
+
+    def _rewind(self, sampler: Any, progress: Progress) -> None:
+        """Bring a foreign sampler to the epoch's start, where a peek or a broken wait has moved it on."""
+        again = self._begun is not None and (self._begun is progress or self._begun.was_peek)
+        if again and self._extra_at_start is not None:
+            sampler.load_state_dict(copy.deepcopy(self._extra_at_start))
+        self._extra_at_start = _extra(sampler)
+        if self._spent:
+            raise EmptyError("the sampler is an iterator, and has been used: pass a list, or a class with __iter__")
+        self._spent = _is_one_shot(sampler)
+
+    def _tasks(self, plan: Plan, mark: Mark) -> Iterator[Task]:
+        tasks = plan.tasks(*mark, current=lambda: self._epoch)
+        prepare = preparer(self.dataset)
+        return tasks if prepare is None else (task for task in tasks if prepare(task.indices) is None)
+
+    def task_at(self, where: Mark | State) -> Task:
+        """The task that follows a place. The loader stays where it is."""
+        mark, plan = (where.mark, self._plan_for(where)) if isinstance(where, State) else (where, self._plan())
+        if _is_stateful(plan.sampler):
+            extra = where.extra if isinstance(where, State) else self._extra_at_start
+            plan = copy.deepcopy(plan)
+            if extra is not None:
+                plan.sampler.load_state_dict(copy.deepcopy(extra))
+        elif _is_one_shot(plan.sampler):
+            raise TypeError(
+                "the sampler is an iterator, which cannot be replayed: pass a list, or a class with __iter__"
+            )
+        for task in plan.tasks(*mark, current=lambda: self._epoch, single=True):
+            return task
+        raise IndexError(f"this rank has no batch at position {mark.position} of epoch {mark.epoch}")
+
+    def task_after(self, state: State) -> Task:
+        """The next task of a run that resumed from the state: at an epoch's end, that is the next epoch's first."""
+        try:
+            return self.task_at(state)
+        except IndexError:
+            plan = self._plan()
+            if not hasattr(plan.sampler, "__len__") or plan.deal.runs(state.mark.position, len(plan.sampler)):
+                raise
+        return self.task_at(state._replace(mark=Mark(state.mark.seed, state.mark.epoch + 1, 0)))
+
+    def load(self, task: Task) -> Any:
+        """The task's result, computed here."""
+        if prepare := preparer(self.dataset):
+            prepare(task.indices)
+        before = self.job.enter_epoch(task.epoch)
+        try:
+            return self.job(task)
+        finally:
+            self.job.enter_epoch(before)
+
+
+def _is_one_shot(sampler: Any) -> bool:
+    # A class of the user's with __next__ may well start afresh in __iter__.
+    return isinstance(sampler, Iterator) and type(sampler).__module__ in ("builtins", "itertools")
+
+
+def _is_stateful(sampler: Any) -> bool:
+    return hasattr(sampler, "state_dict") and hasattr(sampler, "load_state_dict")
+
+
+def _extra(sampler: Any) -> Any:
+    return copy.deepcopy(sampler.state_dict()) if _is_stateful(sampler) else None

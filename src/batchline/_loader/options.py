@@ -1,0 +1,185 @@
+"""The constructor's arguments, checked once, as the records that the layers take."""
+
+import math
+import numbers
+from dataclasses import dataclass, replace
+from typing import Any
+
+from batchline._context.ranks import Ranks, detect
+from batchline._errors import choice, integer
+from batchline._order.deal import Deal
+from batchline._workers.numa import Numa
+from batchline._workers.protocol import Crew
+
+
+def flag(name: str, value: Any) -> bool:
+    if value not in (True, False, None):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+@dataclass(frozen=True, slots=True)
+class Batching:
+    """How the order is made and cut. `batch_size` is `None` for single samples, and under a batch sampler."""
+
+    batch_size: int | None
+    shuffle: bool
+    sampler: Any
+    batched: bool  # whether `sampler` is a batch sampler
+    drop_last: bool
+    even_steps: bool
+    presplit: bool | None
+
+    @classmethod
+    def checked(
+        cls, batch_size: Any, shuffle: Any, sampler: Any, batch_sampler: Any, drop_last: Any, even: Any, presplit: Any
+    ) -> "Batching":
+        shuffle, drop_last = flag("shuffle", shuffle), flag("drop_last", drop_last)
+        size = None if batch_size is None else integer("batch_size", batch_size, 1)
+        batched = batch_sampler is not None
+        if batched and (size not in (1, None) or shuffle or sampler is not None):
+            raise ValueError("a batch_sampler decides the batches, so it cannot go with batch_size, shuffle or sampler")
+        if sampler is not None and shuffle:
+            raise ValueError("a sampler decides the order, so it cannot go with shuffle=True")
+        name, given = ("batch_sampler", batch_sampler) if batched else ("sampler", sampler)
+        ours, other = ("batches_at", "indices_at") if batched else ("indices_at", "batches_at")
+        if given is not None and not hasattr(given, ours):
+            if hasattr(given, other):
+                raise TypeError(f"pass {type(given).__name__} as {'sampler' if batched else 'batch_sampler'}=")
+            if isinstance(given, str | bytes) or not (hasattr(given, "__iter__") or hasattr(given, "__getitem__")):
+                raise TypeError(f"{name} must have {ours}() or be iterable, and {given!r:.200} is neither")
+        split = None if presplit is None else flag("presplit", presplit)
+        return cls(None if batched else size, shuffle, given, batched, drop_last, flag("even_steps", even), split)
+
+    def deal(self, ranks: Ranks) -> Deal:
+        return Deal(self.batch_size or 1, ranks.rank, ranks.world_size, self.drop_last, self.even_steps)
+
+
+class Placement:
+    """Which rank this loader is. It asks late, and again until a launcher answers: Lightning starts ranks late."""
+
+    def __init__(self, distributed: Any, rank: Any, world_size: Any) -> None:
+        self._distributed = distributed
+        self._known: Ranks | None = None
+        group = hasattr(distributed, "rank") and hasattr(distributed, "size")
+        if not group and distributed not in (None, True, False):
+            raise TypeError(
+                f"distributed must be True, False or a process group that has this rank, not {distributed!r}"
+            )
+        if (rank is None) != (world_size is None):
+            raise ValueError("rank and world_size go together")
+        if rank is not None:
+            if group or distributed is False:
+                raise ValueError("rank and world_size cannot go with distributed=False or a process group")
+            size = integer("world_size", world_size, 1)
+            self._known = Ranks(integer("rank", rank, 0, size - 1), size)
+        elif group:
+            self._known, self._distributed = Ranks(distributed.rank(), distributed.size()), True
+        elif distributed is False:
+            self._known = Ranks()
+
+    def __call__(self) -> Ranks:
+        if self._known is not None:
+            return self._known
+        ranks = detect()
+        if ranks.world_size > 1:
+            if self._distributed is None:
+                raise ValueError(
+                    f"this is rank {ranks.rank} of {ranks.world_size} under {ranks.launcher}, and the loader was not "
+                    "told what to do about that. Pass distributed=True to split the data over the ranks, "
+                    "distributed=False to give every rank all of it, a process group, or rank= and world_size="
+                )
+            self._known = ranks
+        return ranks
+
+
+@dataclass(frozen=True, slots=True)
+class ErrorPolicy:
+    action: str
+    limit: int | float | None  # a count, or as a float a fraction of the epoch
+
+    @classmethod
+    def checked(cls, on_error: Any, max_errors: Any) -> "ErrorPolicy":
+        choice("on_error", on_error, "raise", "skip", "replace")
+        if max_errors is None:
+            return cls(on_error, None)
+        if isinstance(max_errors, numbers.Integral) or not isinstance(max_errors, numbers.Real):
+            return cls(on_error, integer("max_errors", max_errors))
+        if not 0 <= float(max_errors) <= 1:
+            raise ValueError(f"max_errors must be a count, a fraction from 0 to 1, or None, not {max_errors}")
+        return cls(on_error, float(max_errors))
+
+
+def checked_crew(
+    num_workers: Any, backend: Any, prefetch_factor: Any, persistent: Any, timeout: Any, context: Any, numa: Any
+) -> Crew:
+    """With a count of -1 for "auto", and perhaps a backend of "auto": see `settled`."""
+    choice("backend", backend, "auto", "threads", "processes", "ray")
+    if isinstance(num_workers, str) and num_workers != "auto":
+        raise ValueError(f"num_workers must be a count or 'auto', not {num_workers!r}")
+    count = -1 if num_workers == "auto" else integer("num_workers", num_workers)
+    if timeout is not None and (not isinstance(timeout, numbers.Real) or not float(timeout) >= 0):
+        raise ValueError(f"timeout must be a number of seconds or None, not {timeout!r}")
+    if context is not None:
+        if backend in ("threads", "ray"):
+            raise ValueError(f"multiprocessing_context cannot go with backend={backend!r}")
+        if not hasattr(context, "get_start_method"):
+            choice("multiprocessing_context", context, "fork", "forkserver", "spawn")
+        backend = "processes"
+    if not isinstance(numa, Numa):
+        if numa not in (None, True, False):
+            raise TypeError(f"numa must be True or a batchline.Numa, not {numa!r}")
+        numa = Numa() if numa else None
+    if numa is not None and backend == "ray":
+        raise ValueError("numa cannot go with backend='ray', which places its workers itself")
+    if numa is not None and not isinstance(numa.policy, str) and count != len(numa.policy):
+        raise ValueError(f"the NUMA policy lists {len(numa.policy)} nodes, but num_workers is {num_workers!r}")
+    return Crew(
+        count,
+        backend,
+        2 if prefetch_factor is None else integer("prefetch_factor", prefetch_factor, 1),
+        flag("persistent_workers", persistent),
+        float(timeout) if timeout and math.isfinite(timeout) else None,  # 0 means none, as in PyTorch
+        context,
+        numa,
+    )
+
+
+def settled(crew: Crew, ranks: Ranks, user_code: bool, off_thread: bool) -> Crew:
+    """The crew for one pass. `off_thread` says that loading must not run in the caller's thread."""
+    count = crew.count
+    if count < 0:
+        from batchline._workers.cores import share_of_cores
+
+        count = share_of_cores()
+    if off_thread or crew.timeout is not None:  # nothing can time out the thread that it runs in
+        count = max(count, 1)
+    backend = crew.backend if crew.backend != "auto" else "processes" if user_code else "threads"
+    return replace(crew, count=count, backend=backend, rank=ranks.rank, world_size=ranks.world_size)
+
+
+@dataclass(frozen=True, slots=True)
+class Destination:
+    output: str | None
+    device: Any
+    pin: bool
+
+    @classmethod
+    def checked(cls, output: Any, device: Any, pin_memory: Any) -> "Destination":
+        choice("output", output, None, "numpy", "torch", "jax")
+        pin = flag("pin_memory", pin_memory)
+        if output is None and (pin or device is not None):
+            output = "torch"
+        if (pin and output != "torch") or (device is not None and output == "numpy"):
+            raise ValueError(f"{'pin_memory' if pin else 'device'} cannot go with output={output!r}")
+        if output is None:
+            return cls(None, None, False)
+        from batchline._device.output import converter
+
+        converter(output, device)
+        if output == "torch" and (pin or device is not None):
+            from batchline._device.transfer import can_pin, torch_device
+
+            device = None if device is None else torch_device(device)
+            return cls(output, None if device is None or device.type == "cpu" else device, pin and can_pin())
+        return cls(output, device, False)

@@ -1,0 +1,126 @@
+"""The life of a process worker."""
+
+import contextlib
+import gc
+import os
+import pickle
+import signal
+import sys
+from multiprocessing.connection import Connection
+
+from batchline._context.running import WorkerInfo, running
+from batchline._native.core import swap_allocator
+from batchline._native.process import exit_with, keep_freed_memory
+from batchline._workers.failure import Failure
+from batchline._workers.numa import Binding
+from batchline._workers.pickling import Parcel
+from batchline._workers.protocol import Job
+from batchline._workers.slots import SlotFile, progress_cells
+from batchline._workers.transport import HELD_RESULT, MESSAGE, RELEASED, RESULT, STOP, Writer, send
+
+# What a worker's second progress cell holds when it is not a slot.
+STARTING, IDLE = -1, 0
+
+_THREAD_COUNTS = ("OMP", "OPENBLAS", "MKL", "BLIS", "NUMEXPR", "RAYON")
+
+
+def serve(
+    parcel: Parcel, info: WorkerInfo, connection: Connection, file: SlotFile, consumer: int, binding: Binding | None
+) -> None:
+    _detach(consumer)
+    progress = progress_cells(file, info.id)
+    running.worker, running.progress, running.scope = info, progress, None
+    job = _start(parcel, info, binding)
+    file = SlotFile(file.fd, file.stride)  # without the mappings that a fork inherits
+    writer = Writer(file)
+    fd = connection.fileno()
+    progress[1] = IDLE
+    with contextlib.suppress(ConnectionError), open(fd, "rb", closefd=False) as messages:
+        while len(message := messages.read(MESSAGE.size)) == MESSAGE.size:
+            kind, slot, _, size = MESSAGE.unpack(message)
+            if kind == STOP:
+                break
+            progress[0], progress[1] = -1, slot
+            writer.begin(slot)
+            start, stop = _answer(job, file, slot, size, writer)
+            held, released = writer.end()
+            _flush()  # a worker that is in a task at the end is killed, and its buffers with it
+            progress[1] = IDLE
+            send(fd, HELD_RESULT if held else RESULT, slot, start, stop)
+            for slot in released:
+                send(fd, RELEASED, slot)
+
+
+def _detach(consumer: int) -> None:
+    """Drop what came with the fork and is the consumer's business."""
+    exit_with(consumer)
+    signal.set_wakeup_fd(-1)
+    # Ctrl-C reaches the whole process group, and the consumer alone answers it. So too for the signals that it has
+    # handlers for, such as a scheduler's warning to save a checkpoint.
+    for number in signal.valid_signals():
+        if callable(signal.getsignal(number)):
+            signal.signal(number, signal.SIG_IGN if number != signal.SIGCHLD else signal.SIG_DFL)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+    gc.freeze()  # collecting inherited objects would copy their pages, and run their finalizers
+    keep_freed_memory()
+
+
+def _start(parcel: Parcel, info: WorkerInfo, binding: Binding | None) -> Job | Failure:
+    try:
+        if binding:
+            binding.apply()
+        job = open_alone(parcel)
+        job.start(info, True)
+    except BaseException as error:
+        error.add_note(f"while starting worker {info.id}")
+        return Failure(error)
+    return job
+
+
+def open_alone(parcel: Parcel) -> Job:
+    """Open the job, and hold the libraries that it uses to one thread: the other cores have workers of their own."""
+    os.environ.update({f"{name}_NUM_THREADS": "1" for name in _THREAD_COUNTS})
+    job = parcel.open()
+    from threadpoolctl import ThreadpoolController
+
+    for library in ThreadpoolController().lib_controllers:
+        if library.num_threads != 1:
+            library.set_num_threads(1)
+    for module, function, count in (("torch", "set_num_threads", 1), ("cv2", "setNumThreads", 0)):
+        if setter := getattr(sys.modules.get(module), function, None):
+            setter(count)
+    return job
+
+
+def _answer(job: Job | Failure, file: SlotFile, slot: int, size: int, writer: Writer) -> tuple[int, int]:
+    if isinstance(job, Failure):
+        return writer.write(job)
+    try:
+        task = pickle.loads(_request(file, slot, size))
+        swap_allocator(writer.allocate)
+        try:
+            result = job(task)
+        finally:
+            swap_allocator(None)
+        try:
+            return writer.write(result)
+        except Exception as error:
+            error.add_note(f"while pickling {job.describe(task, -1)} to send it from a worker")
+            raise
+    except BaseException as error:
+        return writer.write(Failure(error))
+
+
+def _request(file: SlotFile, slot: int, size: int) -> bytes:
+    data = b""
+    while len(data) < size:
+        data += os.pread(file.fd, size - len(data), slot * file.stride + len(data))
+    return data
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            stream.flush()

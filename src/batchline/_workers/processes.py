@@ -1,0 +1,247 @@
+"""Workers as processes, which are replaced when they die."""
+
+import contextlib
+import importlib
+import multiprocessing
+import os
+import select
+import signal
+import socket
+import time
+import warnings
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from batchline._errors import WorkerError
+from batchline._workers.child import STARTING, serve
+from batchline._workers.failure import Failure
+from batchline._workers.numa import Binding, bindings
+from batchline._workers.pickling import Parcel, dumps
+from batchline._workers.protocol import Crew, Job, Ticket
+from batchline._workers.slots import Slots, progress_cells
+from batchline._workers.transport import HELD_RESULT, MESSAGE, RELEASED, STOP, TASK, read, send
+
+# With no more than this sent to a worker, its socket never fills, so sending never blocks.
+_MOST_SENT = 64
+_GRACE_SECONDS = 1.0
+
+
+@dataclass(slots=True)
+class _Order:
+    ticket: Ticket
+    request: bytes
+    deaths: int = 0
+
+
+class _Child:
+    """One process, and the consumer's ends of what leads to it."""
+
+    def __init__(self, context: Any, crew: Crew, number: int, job: Job, slots: Slots, binding: Binding | None) -> None:
+        self.progress = progress_cells(slots.file, number)
+        self.progress[1] = STARTING
+        self.sent: dict[int, _Order] = {}  # by slot
+        self.waiting: deque[_Order] = deque()
+        self.held: set[int] = set()
+        self.unread = b""
+        self.connection, theirs = context.Pipe()
+        arguments = (Parcel(job), crew.info(number), theirs, slots.file, os.getpid(), binding)
+        self.process = context.Process(target=serve, args=arguments, name=f"batchline-{number}", daemon=True)
+        with theirs, _ctrl_c_held(context):
+            self.process.start()
+        self.fd = self.connection.fileno()
+        os.set_blocking(self.fd, False)
+        try:
+            # A pipe would stay open in whatever processes the dataset has forked.
+            self.death = os.pidfd_open(self.process.pid)
+        except (AttributeError, OSError):
+            self.death = os.dup(self.process.sentinel)
+
+    def reap(self, patience: float) -> int:
+        """Wait for the process, kill it if it takes too long, and return its exit code."""
+        watch = select.poll()
+        watch.register(self.death, select.POLLIN)
+        if not watch.poll(1000 * patience):
+            self.process.kill()
+        self.process.join()
+        code = self.process.exitcode
+        if code is not None:  # it is None where something else has waited for our children
+            self.process.close()
+        self.connection.close()
+        os.close(self.death)
+        return code or 0
+
+
+@contextlib.contextmanager
+def _ctrl_c_held(context: Any) -> Any:
+    """A child inherits the mask, so Ctrl-C cannot reach it before it has chosen to ignore that."""
+    if (method := context.get_start_method()) != "fork":
+        # These outlive the loader, and must not inherit the mask.
+        helper = "forkserver" if method == "forkserver" else "resource_tracker"
+        importlib.import_module(f"multiprocessing.{helper}").ensure_running()
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+class ProcessPool:
+    """Invariant: an unfinished ticket is in exactly one child's `sent` or `waiting`, so a death loses nothing."""
+
+    def __init__(self, crew: Crew, job: Job, slots: Slots) -> None:
+        importlib.import_module("threadpoolctl")  # once here, and not in every fork
+        self.restarts = 0
+        self._crew, self._job, self._slots = crew, job, slots
+        default = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+        context = crew.context or default
+        self._context = multiprocessing.get_context(context) if isinstance(context, str) else context
+        self._bindings = bindings(crew.numa, crew.count)
+        self._failed_starts = [0] * crew.count
+        self._turn = 0
+        self._children: dict[int, _Child] = {}
+        self._watch = select.poll()
+        self._watched: dict[int, int] = {}
+        self._alarm, self._bell = socket.socketpair()
+        self._watch.register(self._alarm, select.POLLIN)
+        try:
+            for number in range(crew.count):
+                self._hire(number)
+        except BaseException:
+            self.close()
+            raise
+
+    def _hire(self, number: int) -> None:
+        child = _Child(self._context, self._crew, number, self._job, self._slots, self._bindings[number])
+        self._children[number] = child
+        for fd in (child.fd, child.death):
+            self._watch.register(fd, select.POLLIN)
+            self._watched[fd] = number
+
+    def submit(self, ticket: Ticket) -> None:
+        number = getattr(ticket.task, "worker", None)
+        if number is None:
+            count, children = self._crew.count, self._children
+            turns = [turn % count for turn in range(self._turn, self._turn + count)]
+            number = min(turns, key=lambda n: len(children[n].sent) + len(children[n].waiting))
+            self._turn = number + 1
+        try:
+            self._children[number].waiting.append(_Order(ticket, dumps(ticket.task)))
+        except Exception as error:
+            error.add_note(f"while pickling {self._job.describe(ticket.task, -1)} to send it to a worker")
+            ticket.finish(Failure(error))
+        self._send(number)
+
+    def _send(self, number: int) -> None:
+        child, file = self._children[number], self._slots.file
+        while child.waiting and len(child.sent) < _MOST_SENT:
+            order = child.waiting.popleft()
+            if order.ticket.wanted:
+                slot = self._slots.take(number)
+                child.sent[slot] = order
+                written = 0
+                while written < len(order.request):
+                    written += os.pwrite(file.fd, order.request[written:], slot * file.stride + written)
+                with contextlib.suppress(ConnectionError):  # `collect` will find it dead
+                    send(child.fd, TASK, slot, 0, written)
+
+    def collect(self, timeout: float | None) -> None:
+        dead = []
+        for fd, _ in self._watch.poll(None if timeout is None else min(1000 * timeout, 2**31 - 1)):
+            if (number := self._watched.get(fd)) is None:
+                self._alarm.recv(4096)
+            elif not self._receive(number) or fd == self._children[number].death:
+                dead.append(number)
+        for number in dict.fromkeys(dead):
+            self._replace(number)
+
+    def _receive(self, number: int) -> bool:
+        """Take in what a child has sent, and tell whether its socket is still open."""
+        child = self._children[number]
+        try:
+            data = os.read(child.fd, 1 << 16)
+        except BlockingIOError:
+            return True
+        except ConnectionError:
+            return False
+        child.unread += data
+        while len(child.unread) >= MESSAGE.size:
+            kind, slot, start, stop = MESSAGE.unpack_from(child.unread)
+            child.unread = child.unread[MESSAGE.size :]
+            if kind == RELEASED:
+                child.held.remove(slot)
+                self._slots.ended.append(slot)
+                continue
+            ticket = child.sent.pop(slot).ticket
+            self._failed_starts[number] = 0
+            if kind == HELD_RESULT:
+                child.held.add(slot)
+            try:
+                ticket.finish(read(self._slots, slot, start, stop, kind == HELD_RESULT))
+            except Exception as error:
+                error.add_note(f"while unpickling {self._job.describe(ticket.task, -1)} from worker {number}")
+                ticket.finish(Failure(error))
+        self._send(number)
+        return bool(data)
+
+    def _replace(self, number: int) -> None:
+        child = self._children.pop(number)
+        for fd in (child.fd, child.death):
+            self._watch.unregister(fd)
+            del self._watched[fd]
+        news = f"DataLoader worker {number} (pid {child.process.pid}) exited unexpectedly: "
+        news += _fate(child.reap(_GRACE_SECONDS))
+        self._slots.ended.extend([*child.sent, *child.held])
+        place, slot = child.progress
+        if slot == STARTING:
+            self._failed_starts[number] += 1
+            if self._failed_starts[number] > 1:
+                raise WorkerError(
+                    f"{news} while starting, for the second time. Look at worker_init_fn, and, unless workers are "
+                    "forked, for code that belongs under `if __name__ == '__main__':`"
+                )
+        elif culprit := child.sent.get(slot):
+            news += f" while loading {self._job.describe(culprit.ticket.task, place)}"
+            culprit.deaths += 1
+            if culprit.deaths > 1:
+                whole = f" ({self._job.describe(culprit.ticket.task, -1)})" if place >= 0 else ""
+                culprit.ticket.finish(Failure(WorkerError(f"{news}. The same batch{whole} has now killed two workers")))
+        orders = [order for order in (*child.sent.values(), *child.waiting) if not order.ticket.done]
+        self._hire(number)
+        self.restarts += 1
+        self._children[number].waiting.extend(orders)
+        self._send(number)
+        if len(orders) == len(child.sent) + len(child.waiting):
+            warnings.warn(f"{news}. A new worker takes over its batches", RuntimeWarning, stacklevel=2)
+
+    def busy(self) -> Sequence[tuple[int, Any, int]]:
+        found = [(n, child.sent.get(child.progress[1]), child.progress[0]) for n, child in self._children.items()]
+        return [(number, order.ticket.task, place) for number, order, place in found if order]
+
+    def wake(self) -> None:
+        with contextlib.suppress(OSError):
+            self._bell.send(b"!")
+
+    def close(self) -> None:
+        children, self._children = list(self._children.values()), {}
+        for child in children:
+            if child.sent or child.progress[1] == STARTING:
+                child.process.kill()
+            else:
+                with contextlib.suppress(OSError):
+                    send(child.fd, STOP)
+        deadline = time.monotonic() + _GRACE_SECONDS
+        for child in children:
+            child.reap(max(0.0, deadline - time.monotonic()))
+            self._slots.ended.extend([*child.sent, *child.held])
+        self._alarm.close()
+        self._bell.close()
+
+
+def _fate(code: int) -> str:
+    if code >= 0:
+        return f"it ended with exit code {code}"
+    name = signal.Signals(-code).name if -code in set(signal.Signals) else str(-code)
+    hint = ", as happens when memory runs out" if -code == signal.SIGKILL else ""
+    return f"it is killed by signal: {signal.strsignal(-code)} ({name}{hint})"

@@ -1,0 +1,147 @@
+"""The shared memory in which tasks go to process workers and batches come back.
+
+It is one anonymous, sparse file, so it needs no space in /dev/shm and a single descriptor. Slots lie far apart in
+it, and each takes only the memory that has been written, so a slot grows with its batch and never moves.
+"""
+
+import os
+import resource
+from collections import deque
+from multiprocessing import reduction
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchline._native.process import Mapping, free_pages
+
+_STRIDE = 1 << 36
+_LEAST_MAPPED = 1 << 20
+# Each slot that the consumer holds is a mapping, and Linux allows a process 65,530 by default.
+_MOST_SLOTS = 8192
+
+
+class SlotFile:
+    """The file, as each process sees it. Slot 0 holds the workers' progress."""
+
+    def __init__(self, fd: int, stride: int) -> None:
+        self.fd, self.stride = fd, stride
+        self._mappings: dict[int, Mapping] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (reduction.DupFd(self.fd), self.stride)
+
+    def mapping(self, slot: int, size: int) -> Mapping:
+        """A mapping of at least the slot's first `size` bytes. Earlier, smaller ones stay valid beside it."""
+        mapping = self._mappings.get(slot)
+        if mapping is None or mapping.size < size:
+            if size > self.stride:
+                raise MemoryError(f"a batch of {size:,} bytes is past the limit of {self.stride:,} for process workers")
+            size = min(self.stride, max(_LEAST_MAPPED, 1 << (size - 1).bit_length()))
+            mapping = self._mappings[slot] = Mapping(self.fd, slot * self.stride, size)
+        return mapping
+
+    def unmap(self, slot: int) -> None:
+        self._mappings.pop(slot, None)
+
+
+def _reopen(duplicate: Any, stride: int) -> SlotFile:
+    return SlotFile(duplicate.detach(), stride)
+
+
+class Lease:
+    """The base of every array in a slot, so it dies with the last of their views. Then it says so in `ended`."""
+
+    __slots__ = ("__array_interface__", "ended", "mapping", "slot")
+
+    def __init__(self, mapping: Mapping, slot: int, ended: deque[int]) -> None:
+        self.mapping, self.slot, self.ended = mapping, slot, ended
+        self.__array_interface__ = {
+            "data": (mapping.address, False),
+            "shape": (mapping.size,),
+            "typestr": "|u1",
+            "version": 3,
+        }
+
+    def __del__(self) -> None:
+        self.ended.append(self.slot)
+
+
+def leased(mapping: Mapping, slot: int, ended: deque[int]) -> NDArray[np.uint8]:
+    return np.asarray(Lease(mapping, slot, ended))
+
+
+def progress_cells(file: SlotFile, worker: int) -> memoryview:
+    """A worker's cells, a cache line from the next one's: the place in its task, and the task's slot."""
+    start = 64 * worker
+    return leased(file.mapping(0, start + 64), 0, deque(maxlen=0))[start : start + 16].data.cast("q")
+
+
+class Slots:
+    """The consumer's account of the slots. It outlives the workers, so that a new epoch finds its pages ready.
+
+    Invariant: a slot is idle, or with one task, or leased to one batch.
+    """
+
+    def __init__(self, most_idle: int) -> None:
+        limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+        limited = 0 <= limit < _STRIDE * _MOST_SLOTS * 2
+        self._most = 8 * most_idle if limited else _MOST_SLOTS
+        stride = min(_STRIDE, limit // (2 * self._most) >> 16 << 16) if limited else _STRIDE
+        self.file = SlotFile(_anonymous_file(), stride)
+        self.ended: deque[int] = deque()  # finalizers append, on any thread
+        self._most_idle = most_idle
+        self._idle: list[int] = []
+        self._last_user: dict[int, int] = {}
+        self._empty: list[int] = []
+        self._count = 1
+        self._owner = os.getpid()
+        os.ftruncate(self.file.fd, stride)
+
+    @property
+    def scarce(self) -> bool:
+        """Whether the consumer keeps so many batches that further ones should be copied out."""
+        return self._count - len(self._empty) - len(self._idle) > self._most
+
+    def take(self, worker: int) -> int:
+        """A slot for a task: if possible one that this worker has mapped, and whose pages are on its node."""
+        self._sweep()
+        slot = next((slot for slot in reversed(self._idle) if self._last_user[slot] == worker), None)
+        if slot is None and len(self._idle) >= self._most_idle // 2:
+            slot = self._idle[0]
+        if slot is not None:
+            self._idle.remove(slot)
+        elif self._empty:
+            slot = self._empty.pop()
+        else:
+            slot = self._count
+            os.ftruncate(self.file.fd, (slot + 1) * self.file.stride)
+            self._count += 1
+        self._last_user[slot] = worker
+        return slot
+
+    def _sweep(self) -> None:
+        while self.ended:
+            self._idle.append(self.ended.popleft())
+        while len(self._idle) > self._most_idle:
+            slot = self._idle.pop(0)
+            self.file.unmap(slot)
+            free_pages(self.file.fd, slot * self.file.stride, self.file.stride)
+            self._empty.append(slot)
+
+    def close(self) -> None:
+        """Free all but the batches that the consumer still holds, whose mappings keep the file alive."""
+        if self.file.fd >= 0 and os.getpid() == self._owner:
+            self._most_idle = 0
+            self._sweep()
+            os.close(self.file.fd)
+            self.file = SlotFile(-1, 0)
+
+
+def _anonymous_file() -> int:
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("batchline")
+    import tempfile
+
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())

@@ -1,0 +1,131 @@
+"""A result's way through a slot: built there by the worker, and viewed there by the consumer."""
+
+import io
+import os
+import pickle
+import struct
+import threading
+from collections import Counter, deque
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchline._native.core import empty
+from batchline._native.process import Mapping
+from batchline._workers.pickling import Pickler, short_dtype
+from batchline._workers.slots import SlotFile, Slots, leased
+
+# The socket carries only these: a kind, a slot, and the start and stop of a pickle in that slot.
+MESSAGE = struct.Struct("4q")
+TASK, STOP, RESULT, HELD_RESULT, RELEASED = range(5)
+
+_INLINE_BELOW = 16 << 10
+_MOST_MAPPED = 64
+# An array smaller than this part of its slot is copied out, or a kept list of labels would keep every image.
+_SMALL_PART = 16
+
+
+def send(fd: int, kind: int, slot: int = 0, start: int = 0, stop: int = 0) -> None:
+    os.write(fd, MESSAGE.pack(kind, slot, start, stop))
+
+
+class Writer:
+    """A worker's side. Between `begin` and `end`, `allocate` hands out the slot's memory from its start."""
+
+    def __init__(self, file: SlotFile) -> None:
+        self._file = file
+        self._populated: dict[int, tuple[Mapping, int]] = {}
+        self._ended: deque[int] = deque()
+        self._leases: Counter[int] = Counter()
+        self._views: list[tuple[int, NDArray[np.uint8]]] = []
+        self._slot = self._used = 0
+
+    def begin(self, slot: int) -> None:
+        self._slot, self._used = slot, 0
+
+    def allocate(self, size: int) -> NDArray[np.uint8]:
+        slot, start = self._slot, self._used
+        mapping = self._file.mapping(slot, start + size)
+        self._used = start + size + -size % 64
+        known, populated = self._populated.pop(slot, (None, 0))
+        populated = populated if known is mapping else start
+        if start + size > populated:
+            mapping.populate(populated, start + size)
+        self._populated[slot] = mapping, max(populated, start + size)
+        if not self._views or self._views[-1][0] != mapping.address:
+            self._views.append((mapping.address, leased(mapping, slot, self._ended)))
+            self._leases[slot] += 1
+        return self._views[-1][1][start : start + size]
+
+    def offset_of(self, array: NDArray[Any]) -> int:
+        """Where the array's bytes are in the slot, after copying them there if need be."""
+        if array.flags.c_contiguous:
+            address = array.ctypes.data
+            for base, view in self._views:
+                if 0 <= address - base < len(view):
+                    return address - base
+        start = self._used
+        np.ndarray(array.shape, array.dtype, self.allocate(array.nbytes))[...] = array
+        return start
+
+    def write(self, result: Any) -> tuple[int, int]:
+        file = io.BytesIO()
+        _SlotPickler(file, self).dump(result)
+        start, size = self._used, file.tell()
+        self.allocate(size).data[:] = file.getbuffer()
+        return start, start + size
+
+    def end(self) -> tuple[bool, list[int]]:
+        """Whether the user's code still holds an array in this slot, and which earlier slots it has let go."""
+        self._views.clear()
+        released = []
+        while self._ended:
+            slot = self._ended.popleft()
+            self._leases[slot] -= 1
+            if not self._leases[slot]:
+                del self._leases[slot]
+                released.append(slot)
+        if len(self._populated) > _MOST_MAPPED:
+            oldest = next(iter(self._populated))
+            del self._populated[oldest]
+            self._file.unmap(oldest)
+        return self._slot in self._leases, [slot for slot in released if slot != self._slot]
+
+
+class _SlotPickler(Pickler):
+    def __init__(self, file: io.BytesIO, writer: Writer) -> None:
+        super().__init__(file)
+        self._writer = writer
+
+    def reduce_array(self, array: Any) -> tuple[Any, ...]:
+        if array.nbytes < _INLINE_BELOW:
+            return super().reduce_array(array)
+        return _array_in_slot, (self._writer.offset_of(array), short_dtype(array.dtype), array.shape)
+
+
+class _Reading(threading.local):
+    memory: NDArray[np.uint8] | None = None
+    copy_below: float = 0
+
+
+_reading = _Reading()
+
+
+def _array_in_slot(offset: int, dtype: Any, shape: tuple[int, ...]) -> NDArray[Any]:
+    array: NDArray[Any] = np.ndarray(shape, dtype, _reading.memory, offset)
+    if array.nbytes >= _reading.copy_below:
+        return array
+    copy = empty(shape, dtype)
+    copy[...] = array
+    return copy
+
+
+def read(slots: Slots, slot: int, start: int, stop: int, held: bool) -> Any:
+    """The result in a slot. The slot is free again when the result's last view dies, unless the worker holds it."""
+    memory = leased(slots.file.mapping(slot, stop), slot, deque(maxlen=0) if held else slots.ended)
+    _reading.memory, _reading.copy_below = memory, float("inf") if held or slots.scarce else stop / _SMALL_PART
+    try:
+        return pickle.loads(memory.data[start:stop])
+    finally:
+        _reading.memory = None
