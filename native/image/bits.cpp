@@ -53,11 +53,12 @@ void ScanData::check_end(const uint8_t* next, uint32_t count) const {
   int64_t left = (end - next) * 8 + count;
   if (left < 0) throw Damaged(kEndsEarly);
   if (left / 8 <= kStrayBytes) return;
-  // A writer fills its last byte with ones. Bytes after such an end, and zeros, are padding and not lost pixels.
-  const uint8_t* rest = end - left / 8;
+  // Padding is harmless, but lost pixels are not. Padding is a run of one byte that starts about where the MCUs end,
+  // or anything after a last byte that was filled with ones, as writers do.
+  const uint8_t *rest = end - left / 8, *run = end - 1;
+  while (run > bytes_.data() && run[-1] == end[-1]) --run;
   int fill = (1 << left % 8) - 1;
-  if (fill && (rest[-1] & fill) == fill) return;
-  if (std::all_of(rest, end, [&](uint8_t byte) { return byte == *rest; })) return;
+  if (run <= rest ? rest - run <= kStrayBytes : fill && (rest[-1] & fill) == fill) return;
   throw Damaged("pixel data is left over when the image is complete");
 }
 

@@ -26,7 +26,7 @@ void Jpeg::decode(Markers& markers, Span x, Span y) {
     if ((!frame_.progressive && complete()) || !markers.next_scan()) break;
     if (scans == kMostScans) throw Damaged("it has more than 256 scans");
   }
-  if (!complete()) throw Damaged("it ends before all its colour components");
+  if (!complete()) throw Damaged("its scans end before the image is complete");
 
   for (int c = 0; frame_.progressive && c < frame_.count; ++c) {
     transform(planes_[c], planes_[c].rows.begin, planes_[c].rows.size());
@@ -72,7 +72,9 @@ void Jpeg::load_scan(Markers& markers) {
 }
 
 bool Jpeg::complete() const {
-  return std::all_of(planes_, planes_ + frame_.count, [](const Plane& plane) { return plane.seen; });
+  return std::all_of(planes_, planes_ + frame_.count, [&](const Plane& plane) {
+    return frame_.progressive ? std::count(plane.reached, plane.reached + 64, 0) == 64 : plane.seen;
+  });
 }
 
 void Jpeg::transform(Plane& plane, int row, int count) {

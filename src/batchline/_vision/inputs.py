@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from batchline._errors import FormatError, require
 from batchline._native.image import Damaged, jpeg_size
 
-LONGEST_SIDE = 2**24
+_LONGEST_SIDE = 2**24
 
 # Pillow knows dozens more, some of which it hands to other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM", "JPEG2000")
@@ -85,6 +85,7 @@ def _from_array(array: NDArray[Any]) -> Picture:
     if pixels.ndim != 3 or pixels.shape[2] > 4 or not pixels.size:
         raise ValueError(f"an image array must be height × width, with no or 1 to 4 channels last, not {array.shape}")
     height, width, channels = pixels.shape
+    _check_sides(height, width)
     rgb = pixels[..., :3] if channels >= 3 else np.broadcast_to(pixels[..., :1], (height, width, 3))
     return Picture(rgb, height, width)
 
@@ -93,8 +94,12 @@ def _check_size(height: int, width: int) -> None:
     most = pillow().MAX_IMAGE_PIXELS
     if most is not None and height * width > 2 * most:
         raise _too_large(f"is {width} × {height} pixels")
-    if max(height, width) > LONGEST_SIDE:
-        raise FormatError(f"the image is {width} × {height} pixels, and the limit for a side is {LONGEST_SIDE:,}")
+    _check_sides(height, width)
+
+
+def _check_sides(height: int, width: int) -> None:
+    if max(height, width) > _LONGEST_SIDE:
+        raise FormatError(f"the image is {width} × {height} pixels, and the limit for a side is {_LONGEST_SIDE:,}")
 
 
 def _too_large(finding: str) -> FormatError:
