@@ -23,5 +23,5 @@ def shared():
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("BATCHLINE_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield

@@ -100,13 +100,12 @@ def _stack_numbers(path: Path, values: Sequence[Any]) -> Any:
         except OverflowError:
             pass
     batch = np.array(values)
-    if batch.dtype.kind not in "biu" and all(issubclass(kind, int | np.integer) for kind in kinds):
+    if batch.dtype.kind not in "bium" and all(issubclass(kind, int | np.integer) for kind in kinds):
         # NumPy would round these to floats, or keep them as objects.
         least, most = min(map(int, values)), max(map(int, values))
         if least >= -(2**63) and most < (2**63 if least < 0 else 2**64):
             return np.array([int(value) for value in values], np.int64 if most < 2**63 else np.uint64)
-        if batch.dtype.kind != "m":
-            raise OverflowError(f"{_place(path)} has integers from {least} to {most}, which no 64-bit type holds")
+        raise OverflowError(f"{_place(path)} has integers from {least} to {most}, which no 64-bit type holds")
     return batch
 
 

@@ -41,6 +41,10 @@ class _Station:
             from batchline._workers.threads import ThreadPool
 
             return ThreadPool(crew, job)
+        if crew.backend == "ray":
+            from batchline._workers.actors import ActorPool
+
+            return ActorPool(crew, job)
         from batchline._workers.processes import ProcessPool
         from batchline._workers.slots import Slots
 
