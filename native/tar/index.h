@@ -52,6 +52,7 @@ class Index {
   size_t samples() const { return head_.samples; }
   const Place* begin(size_t sample) const { return places_ + rows_[sample].first_member; }
   const Place* end(size_t sample) const { return begin(sample + 1); }
+  void prefetch(size_t sample) const { __builtin_prefetch(rows_ + sample); }
   std::string_view key(size_t sample) const {
     return {keys_ + rows_[sample].key_start, rows_[sample + 1].key_start - rows_[sample].key_start};
   }

@@ -16,9 +16,6 @@ namespace {
 
 using Indices = nb::ndarray<const int64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 
-// Members of a sample that lie within this many bytes come in one read: a system call costs as much as copying them.
-constexpr size_t kSpan = 8 << 10;
-
 // One member, and where its bytes go.
 struct Copy {
   enum Kind { kBytes, kInteger } kind;
@@ -65,27 +62,31 @@ struct Plan {
     NoGil unlocked;
     std::sort(samples.begin(), samples.end(),
               [](const Sample& a, const Sample& b) { return std::tie(a.shard, a.row) < std::tie(b.shard, b.row); });
+    for (const Sample& sample : samples)
+      for (size_t c = sample.first_copy; c < sample.end_copy; ++c) sample.shard->prefetch(copies[c].place, 1);
     std::optional<Shard::Open> file;
     for (size_t i = 0; i < samples.size(); ++i) {
       if (!i || samples[i].shard != samples[i - 1].shard) file.emplace(*samples[i].shard);
+      const Sample& soon = samples[std::min(i + 3, samples.size() - 1)];
+      for (size_t c = soon.first_copy; c < soon.end_copy; ++c) soon.shard->prefetch(copies[c].place, 1024);
       if (!read(*file, copies.data() + samples[i].first_copy, copies.data() + samples[i].end_copy)) return false;
     }
     return true;
   }
 
   static bool read(const Shard::Open& file, const Copy* first, const Copy* end) {
-    char span[kSpan];
+    char span[kSmallRead];
     uint64_t low = UINT64_MAX, high = 0;
     for (auto copy = first; copy != end; ++copy) {
       low = std::min(low, copy->place.offset);
       high = std::max<uint64_t>(high, copy->place.offset + copy->place.size);
     }
-    const bool together = first != end && high - low <= kSpan;
+    const bool together = !file.mapped() && first != end && high - low <= kSmallRead;
     if (together) file.read(span, high - low, low);
     for (auto copy = first; copy != end; ++copy) {
       const size_t size = copy->place.size, skip = copy->header.size();
       const size_t inspected = copy->kind == Copy::kInteger ? size : skip;
-      if (inspected > kSpan) return false;
+      if (inspected > kSmallRead) return false;
       if (!together) file.read(span, inspected, copy->place.offset);
       const char* bytes = together ? span + (copy->place.offset - low) : span;
       if (copy->kind == Copy::kInteger) {
@@ -251,6 +252,9 @@ class Reader {
       plan.held.push_back(found->second.first);
       plan.samples.push_back({found->second.first.get(), size_t(indices[i] - starts_[number])});
     }
+    // A shuffled batch misses the CPU's caches at every step; in loops of their own the misses overlap.
+    for (const Sample& sample : plan.samples) sample.shard->index().prefetch(sample.row);
+    for (const Sample& sample : plan.samples) __builtin_prefetch(sample.shard->index().begin(sample.row));
     return plan;
   }
 

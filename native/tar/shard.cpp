@@ -10,12 +10,18 @@
 #include <algorithm>
 #include <system_error>
 
+#include "guarded_copy.h"
+
 namespace bl::tar {
 namespace {
 
 // The first shards to be read keep their descriptors, and the others open one for each run of reads. Under a shuffle
 // no policy does better, and this one needs no lock that a fork could leave held.
 std::atomic<int> kept_descriptors{0};
+
+// Those of them that hold small samples are also mapped, up to a total whose page tables take 32 MB.
+constexpr int64_t kMostMapped = int64_t(16) << 30;
+std::atomic<int64_t> mapped_bytes{0};
 
 int descriptor_allowance() {
   rlimit limit{};
@@ -54,6 +60,18 @@ Shard::~Shard() {
   if (fd_ < 0) return;
   close(fd_);
   --kept_descriptors;
+  if (!map_) return;
+  munmap(map_, size_);
+  mapped_bytes -= size_;
+}
+
+void Shard::map(int fd) {
+  if (uint64_t(size_) > 2 * kSmallRead * index_.samples() || mapped_bytes + size_ > kMostMapped) return;
+  void* start = mmap(nullptr, size_, PROT_READ, MAP_SHARED, fd, 0);
+  if (start == MAP_FAILED) return;
+  madvise(start, size_, MADV_RANDOM);
+  mapped_bytes += size_;
+  map_ = static_cast<char*>(start);
 }
 
 Shard::Open::Open(Shard& shard) : shard_(shard), fd_(shard.fd_) {
@@ -63,7 +81,10 @@ Shard::Open::Open(Shard& shard) : shard_(shard), fd_(shard.fd_) {
     if (fd_ < 0) throw Unreadable{shard.number_, errno};
     int none = -1;
     owned_ = shard.cached_ || kept_descriptors >= descriptor_allowance() || !shard.fd_.compare_exchange_strong(none, fd_);
-    if (!owned_) ++kept_descriptors;
+    if (!owned_) {
+      ++kept_descriptors;
+      shard.map(fd_);
+    }
     if (shard.cached_) flock(fd_, LOCK_SH | LOCK_NB);  // if it is being evicted just now, the open file still serves
   }
   struct stat status;
@@ -72,6 +93,7 @@ Shard::Open::Open(Shard& shard) : shard_(shard), fd_(shard.fd_) {
     if (owned_) close(fd_);
     throw Unreadable{shard.number_, code};
   }
+  if ((map_ = shard.map_)) catch_bus_errors();
 }
 
 Shard::Open::~Open() {
@@ -79,7 +101,17 @@ Shard::Open::~Open() {
   if (owned_) close(fd_);
 }
 
+void Shard::prefetch(const Place& place, size_t most) const {
+  const char* map = map_;
+  if (!map || !holds(place)) return;
+  for (size_t at = 0; at < std::min<size_t>(place.size, most); at += 64) __builtin_prefetch(map + place.offset + at, 0, 2);
+}
+
 void Shard::Open::read(char* into, size_t count, uint64_t offset) const {
+  if (!count) return;
+  // If the copy fails, the system call says why.
+  if (map_ && count <= kSmallRead && offset + count <= uint64_t(shard_.size_) && guarded_copy(into, map_ + offset, count))
+    return;
   try {
     if (read_at(fd_, into, count, offset) < count) throw Unreadable{shard_.number_, 0};
   } catch (const std::system_error& error) {

@@ -26,6 +26,9 @@ class Memory {
   bool mapped_ = false;
 };
 
+// Up to this many bytes, a system call costs more than copying them.
+constexpr size_t kSmallRead = 8 << 10;
+
 // Reading failed with this errno; 0 means that the file is not the one that was indexed.
 struct Unreadable {
   int64_t shard;
@@ -46,18 +49,23 @@ class Shard {
     Open(const Open&) = delete;
     ~Open();
     void read(char* into, size_t count, uint64_t offset) const;
+    bool mapped() const { return map_; }
 
    private:
     Shard& shard_;
+    const char* map_ = nullptr;
     int fd_;
     bool owned_ = false;
   };
 
   const Index& index() const { return index_; }
+  void prefetch(const Place& place, size_t most) const;
   int64_t number() const { return number_; }
   bool holds(const Place& place) const { return place.offset + place.size <= uint64_t(size_); }
 
  private:
+  void map(int fd);
+
   const int64_t number_;
   const std::string path_;
   const std::unique_ptr<Memory> memory_;
@@ -65,6 +73,7 @@ class Shard {
   const int64_t size_, mtime_;
   const bool cached_;
   std::atomic<int> fd_{-1};
+  std::atomic<char*> map_{nullptr};
 };
 
 }  // namespace bl::tar
