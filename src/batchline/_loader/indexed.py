@@ -1,5 +1,6 @@
 """The feed of an indexed dataset: a sampler's plan, computed by the workers."""
 
+import contextlib
 import copy
 from collections.abc import Iterator
 from typing import Any
@@ -14,8 +15,8 @@ from batchline._order.basic import SequentialSampler
 from batchline._order.deal import Deal
 from batchline._order.foreign import nested
 from batchline._order.plan import Plan, Task, is_computed, set_sampler_epoch
+from batchline._sources.protocol import parts
 from batchline._sources.shuffle import shuffler
-from batchline._sources.views import preparer
 from batchline._workers.staff import Shift
 
 
@@ -133,10 +134,23 @@ class IndexedFeed:
             self._rewind(plan.sampler, progress)
         set_sampler_epoch(plan.sampler, progress.epoch)
         self._epoch, self._begun = progress.epoch, progress
-        tasks = self._tasks(plan, Mark(progress.seed, progress.epoch, progress.position))
+        here, next_epoch = (
+            Mark(progress.seed, progress.epoch, progress.position),
+            Mark(progress.seed, progress.epoch + 1, 0),
+        )
         # Running a foreign sampler early could change it, and threads have one dataset, in one epoch at a time.
         can_guess = not self._foreign and not (shift.crew.backend == "threads" and self.job.epoch_hooks)
-        return shift.run(tasks, self._tasks(plan, Mark(progress.seed, progress.epoch + 1, 0)) if can_guess else ())
+        results = shift.run(self._tasks(plan, here), self._tasks(plan, next_epoch) if can_guess else ())
+        if (
+            self._foreign
+            or shift.crew.backend == "ray"
+            or not any(hasattr(type(p), "counts") for p in parts(self.dataset))
+        ):
+            return results
+        from batchline._sources.shard_ahead import look_ahead
+
+        ahead = look_ahead(self.dataset, (task.indices for task in self._tasks(plan, here)))
+        return results if ahead is None else _fetching_ahead(results, ahead)
 
     def _rewind(self, sampler: Any, progress: Progress) -> None:
         """Bring a foreign sampler to the epoch's start, where a peek or a broken wait has moved it on."""
@@ -149,9 +163,7 @@ class IndexedFeed:
         self._spent = _is_one_shot(sampler)
 
     def _tasks(self, plan: Plan, mark: Mark) -> Iterator[Task]:
-        tasks = plan.tasks(*mark, current=lambda: self._epoch)
-        prepare = preparer(self.dataset)
-        return tasks if prepare is None else (task for task in tasks if prepare(task.indices) is None)
+        return plan.tasks(*mark, current=lambda: self._epoch)
 
     def task_at(self, where: Mark | State) -> Task:
         """The task that follows a place. The loader stays where it is."""
@@ -181,13 +193,19 @@ class IndexedFeed:
 
     def load(self, task: Task) -> Any:
         """The task's result, computed here."""
-        if prepare := preparer(self.dataset):
-            prepare(task.indices)
         before = self.job.enter_epoch(task.epoch)
         try:
             return self.job(task)
         finally:
             self.job.enter_epoch(before)
+
+
+def _fetching_ahead(results: Iterator[Any], ahead: Any) -> Iterator[Any]:
+    with contextlib.closing(ahead):
+        ahead.advance()
+        for result in results:
+            yield result
+            ahead.advance()
 
 
 def _is_one_shot(sampler: Any) -> bool:

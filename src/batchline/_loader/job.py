@@ -1,5 +1,6 @@
 """What a worker computes: from a task to a batch."""
 
+import errno
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
@@ -236,7 +237,9 @@ class _Loading:
             error.add_note(
                 f"while loading the sample at {self._job.name(self._task, index)} in epoch {self._task.epoch}"
             )
-            if self._job.recipe.on_error == "raise":
+            # A full disk says nothing about the sample, and passing over it would change the batches.
+            full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+            if self._job.recipe.on_error == "raise" or full:
                 raise error
             self._errors.append(Failure(error))
 

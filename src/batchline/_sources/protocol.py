@@ -6,7 +6,6 @@ A source has `__len__` and `__getitem__`. It may add `__getitems__(indices)` (a 
 - `_user_code = False`: none of the user's code runs in it, so it suits threads and needs no seeded globals.
 - `_describe(index)`: where a sample is stored, for error notes.
 - `_parts`: the datasets that a view wraps.
-- `_prepare(indices)`: called in the consumer's process as each batch is planned. It must not block.
 """
 
 from collections.abc import Callable, Iterator

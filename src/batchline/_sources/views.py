@@ -46,16 +46,6 @@ class _View:
     def __getitems__(self) -> Callable[[Any], Any] | None:
         return self._items if all(batch_method(part, "__getitems__") for part in self._parts) else None
 
-    @property
-    def _prepare(self) -> Callable[[Any], None] | None:
-        return self._forward_prepare if any(preparer(part) for part in self._parts) else None
-
-    _forward_prepare: Callable[[Any], None]
-
-
-def preparer(dataset: Any) -> Callable[[Any], None] | None:
-    return dataset._prepare if hasattr(type(dataset), "_prepare") else None
-
 
 class Subset(_View):
     """The samples of `dataset` at `indices`, or where a mask of booleans is true."""
@@ -91,9 +81,6 @@ class Subset(_View):
 
     def _items(self, indices: ArrayLike) -> Any:
         return self.dataset.__getitems__(self._inner(indices).tolist())
-
-    def _forward_prepare(self, indices: ArrayLike) -> None:
-        self.dataset._prepare(self._inner(indices))
 
     def _inner(self, indices: ArrayLike) -> Indices:
         return self.indices.take(indices)  # type: ignore[arg-type]
@@ -152,11 +139,6 @@ class Concat(_View):
         groups, places = self._group(indices)
         samples = [sample for part, inner in groups for sample in part.__getitems__(inner.tolist())]
         return [samples[place] for place in places.tolist()]
-
-    def _forward_prepare(self, indices: ArrayLike) -> None:
-        for part, inner in self._group(indices)[0]:
-            if prepare := preparer(part):
-                prepare(inner)
 
     def _describe(self, index: int) -> str:
         part, inner = self._locate(index)
