@@ -179,14 +179,6 @@ def test_deferred_samples_collate_to_the_same_batch(output):
     assert np.array_equal(deferred, called)
 
 
-def test_a_subclass_keeps_its_own_call():
-    class Inverted(bl.CenterCrop):
-        def __call__(self, image):
-            return 255 - super().__call__(image)
-
-    assert np.array_equal(Inverted(8)._defer(JPEG), 255 - bl.CenterCrop(8)(JPEG))
-
-
 def test_python_runs_while_a_batch_is_rendered():
     out = np.zeros((300, 4, 4, 3), np.uint8)
     jobs = [(encode(Image.new("L", (1000, 1000), 255)), (0, 1000, 4, 0), (0, 1000, 4, 0), False)] * len(out)

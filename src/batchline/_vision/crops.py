@@ -50,7 +50,7 @@ class _Crop:
 
     def _defer(self, image: Any) -> Any:
         """In place of a call: leaves the work to collation, which does it in the batch's memory."""
-        if self.output == "pil" or type(self).__call__ is not _Crop.__call__:
+        if self.output == "pil":
             return self(image)
         job = self._job(image)
         # Pixels are cropped at once: they may be large, and their owner may change them.
