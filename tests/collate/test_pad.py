@@ -45,7 +45,7 @@ def by_numpy(samples, length, multiple_of, side):
     return np.stack([padded(s, 1) for s in cut]), np.stack([padded(np.ones(len(s), bool), False) for s in cut])
 
 
-@settings(max_examples=250, deadline=None, derandomize=True, database=None)
+@settings(max_examples=250)
 @given(batches(), options, st.sampled_from(["array", "strided", "swapped", "tensor"]))
 def test_padding_equals_numpys(torch, samples, options, kind):
     expected, real = by_numpy(samples, **options)

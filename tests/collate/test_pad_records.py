@@ -17,7 +17,7 @@ FIELDS = {
 samples = st.lists(st.lists(st.fixed_dictionaries({}, optional=FIELDS), max_size=4), min_size=1, max_size=4)
 
 
-@settings(max_examples=100, deadline=None, derandomize=True, database=None)
+@settings(max_examples=100)
 @given(samples, st.sampled_from([None, 4, 6]))
 def test_every_value_is_in_its_place_and_the_rest_are_gaps(samples, length):
     values, mask = bl.PadRecords(-1, length=length)(samples)

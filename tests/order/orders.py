@@ -1,10 +1,8 @@
 """What the samplers' tests share."""
 
 import numpy as np
-from hypothesis import settings
 from hypothesis import strategies as st
 
-quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
 seeds = st.integers(0, 2**64 - 1)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from orders import assert_in_proportion, assert_in_proportion_on_every_rank, epoch, furthest_from_shares, quick, seeds
+from orders import assert_in_proportion, assert_in_proportion_on_every_rank, epoch, furthest_from_shares, seeds
 
 import batchline as bl
 
@@ -26,7 +26,6 @@ def assert_used_up_before_repeats(drawn, members):
         assert set(lap) <= set(members)
 
 
-@quick
 @given(class_sizes, seeds)
 def test_stratified_is_a_permutation_in_which_every_stretch_has_the_shares(sizes, seed):
     labels = labels_of(sizes)
@@ -57,7 +56,6 @@ def test_any_two_classes_meet_in_some_epoch():
     assert len(pairs) == math.comb(8, 2)
 
 
-@quick
 @given(class_sizes, seeds)
 def test_balance_gives_equal_shares_and_uses_a_class_up_first(sizes, seed):
     labels = labels_of(sizes)
@@ -91,7 +89,6 @@ def test_there_may_be_as_many_classes_as_samples():
     assert np.array_equal(np.sort(epoch(bl.StratifiedSampler(np.arange(70_000)))), np.arange(70_000))
 
 
-@quick
 @given(st.lists(st.tuples(st.integers(1, 100), st.floats(0, 1e300) | st.integers(0, 4)), min_size=1, max_size=6), seeds)
 def test_mix_keeps_the_shares_and_uses_a_part_up_first(parts, seed):
     sizes, weights = zip(*parts, (3, 1), strict=True)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from orders import epoch, quick, seeds
+from orders import epoch, seeds
 
 import batchline as bl
 
@@ -13,7 +13,6 @@ def log_normal(sigma=0.7, n=30_000):
     return np.minimum(np.random.default_rng(0).lognormal(5, sigma, n), 8000)
 
 
-@quick
 @given(
     st.lists(st.integers(0, 100) | st.floats(0, 100), min_size=1, max_size=150),
     st.tuples(st.none() | st.integers(1, 20), st.none() | st.floats(100, 1000)).filter(any),

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from orders import assert_in_proportion, epoch, quick, seeds
+from orders import assert_in_proportion, epoch, seeds
 
 import batchline as bl
 from batchline._order.deal import Deal
@@ -18,7 +18,6 @@ def shards_of(counts, indices):
     return np.repeat(np.arange(len(counts)), counts)[indices]
 
 
-@quick
 @given(counts, lanes, seeds)
 def test_an_epoch_is_a_permutation_whose_lanes_read_one_shard_after_another(counts, lanes, seed):
     order = epoch(bl.ShardSampler(counts, lanes), seed)
@@ -76,7 +75,6 @@ def test_ranks_together_fetch_little_more_than_the_data(world_size, spread):
     assert fetched <= 1.2 * total
 
 
-@quick
 @given(counts.filter(any), lanes, seeds, st.sampled_from([0, 1, 2, None]), st.data())
 def test_upcoming_shards_are_those_that_the_lanes_go_on_to_read(counts, lanes, seed, ahead, data):
     sampler = bl.ShardSampler(counts, lanes)
@@ -94,7 +92,6 @@ def test_upcoming_shards_are_those_that_the_lanes_go_on_to_read(counts, lanes, s
     assert list(zip(found, needed_at, strict=True)) == list(expected.items())
 
 
-@quick
 @given(counts.filter(lambda counts: sum(counts) > 1), lanes, seeds)
 def test_stand_ins_are_other_samples_of_the_same_shard(counts, lanes, seed):
     sampler = bl.ShardSampler(counts, lanes)

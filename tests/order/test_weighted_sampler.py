@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from orders import assert_in_proportion, assert_in_proportion_on_every_rank, epoch, quick, seeds
+from orders import assert_in_proportion, assert_in_proportion_on_every_rank, epoch, seeds
 
 import batchline as bl
 from batchline._native.core import mix_each
@@ -24,7 +24,6 @@ def test_successive_draws_are_independent():
     assert_in_proportion(drawn[::2] * 3 + drawn[1::2], np.outer([1, 2, 3], [1, 2, 3]).ravel())
 
 
-@quick
 @given(weights, seeds)
 def test_a_draw_is_the_first_running_sum_past_a_uniform_point(weights, seed):
     drawn = epoch(bl.WeightedRandomSampler(weights, 300), seed)
@@ -43,7 +42,6 @@ def test_weights_work_past_two_to_the_24():
     assert_in_proportion(np.where(drawn < 2**24, drawn >> 23, drawn - 2**24 + 2), [1, 1, 1, 0, 2, 1])
 
 
-@quick
 @given(weights, seeds)
 def test_without_replacement_each_positive_weight_comes_once(weights, seed):
     drawn = epoch(bl.WeightedRandomSampler(weights, replacement=False), seed)

@@ -82,15 +82,12 @@ class ShardSampler:
         sizes = self._counts[shards]
         others = np.maximum(sizes - 1, 1)
         first = (core.mix_each(key_for(seed, b"spares"), positions) % others.astype(np.uint64)).astype(np.int64)
-        alone = np.flatnonzero(sizes == 1)
-        places = self._places(positions[alone])
-        spares = np.empty((count, len(positions)), np.int64)
-        for row in range(count):
-            spares[row] = self._indices(shards, (offsets + 1 + (first + row) % others) % sizes, seed)
-            if len(alone):
-                following = (places + 1 + row % max(len(self) - 1, 1)) % len(self)
-                spares[row, alone] = self._indices(*self._shards_at(following, seed), seed)
-        return spares
+        rows = np.arange(count)[:, None]
+        shards, offsets = np.tile(shards, (count, 1)), (offsets + 1 + (first + rows) % others) % sizes
+        if (alone := sizes == 1).any():
+            following = (self._places(positions[alone]) + 1 + rows % max(len(self) - 1, 1)) % len(self)
+            shards[:, alone], offsets[:, alone] = self._shards_at(following, seed)
+        return self._indices(shards.ravel(), offsets.ravel(), seed).reshape(shards.shape)
 
     def _shards_of(self, indices: Indices) -> Indices:
         """The shard that holds each index."""
