@@ -103,6 +103,20 @@ def test_a_transform_varies_by_epoch_over_items_that_do_not():
     assert len(np.unique([first[1:], second[1:]])) == 16
 
 
+def test_worker_threads_repeat_items_and_leave_the_global_generators_alone():
+    states = set()
+
+    class Watched(Signals):
+        def __next__(self):
+            states.add(random.getstate())
+            return super().__next__()[0], bl.rng().random()
+
+    dataset = bl.Generated(Watched(), 40)
+    threaded = list(bl.DataLoader(dataset, 4, num_workers=3, backend="threads"))
+    assert states == {random.getstate()}
+    assert same(threaded, list(bl.DataLoader(dataset, 4)))
+
+
 @pytest.mark.skipif(not importlib.util.find_spec("torchsig"), reason="needs torchsig")
 def test_the_torchsig_example(capsys):
     runpy.run_path(str(Path(__file__).parents[1] / "examples" / "torchsig_signals.py"))["main"]()

@@ -61,6 +61,7 @@ def test_every_kind_of_column_gives_batches_equal_to_its_collated_rows():
             "bytes": [b"-", b"\0", b"", b"c"],
             "time": moments,
             "day": [moment.date() for moment in moments],
+            "span": [moment - moments[0] for moment in moments],
             "money": [decimal.Decimal(text) for text in ("0.00", "1.25", "2.50", "3.75")],
             "vector": pa.array([[0, 0], [1, None], [2, 2], [3, 3]], pa.list_(pa.float32(), 2)),
             "grid": [[[i, i], [i, 9]] for i in range(4)],

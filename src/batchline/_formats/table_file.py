@@ -45,6 +45,11 @@ def read_table(
         raise FormatError(f"the files from {paths[0]} to {paths[-1]} cannot be joined: {error}") from None
 
 
+def free_scratch_memory() -> None:
+    """Arrow keeps what reading took, several times the table's size, for a reuse that will not come."""
+    pa.default_memory_pool().release_unused()
+
+
 def _from_memory(source: Any, wanted: Sequence[str] | None) -> Any:
     if hasattr(source, "iloc") and hasattr(source, "columns"):  # pandas
         names = [str(name) for name in source.columns]

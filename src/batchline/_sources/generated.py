@@ -5,9 +5,8 @@ import operator
 import os
 import threading
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from typing import Any
-
-import numpy as np
 
 from batchline._context.running import epoch, keyed
 from batchline._context.seeding import kept_globals, seed_globals
@@ -29,12 +28,18 @@ def _unlock_in_child() -> None:
 os.register_at_fork(after_in_child=_unlock_in_child)
 
 
+def _in_worker_thread() -> bool:
+    thread = threading.current_thread()
+    return thread.name.startswith("batchline-") and thread is not threading.main_thread()
+
+
 class Generated:
     """`length` samples an epoch from a function, or from an endless dataset that has a `seed(n)` method.
 
     Before each item, `batchline.rng()`, the global generators of `random`, NumPy and PyTorch, and `make.seed(n)` are
     seeded from `seed`, the item's index and, with `vary`, the epoch. So an item does not depend on which worker makes
     it or on what was made before, as long as `make` keeps no other state.
+    Worker threads leave the global generators alone.
     """
 
     def __init__(self, make: Any, length: int, *, seed: int = 0, vary: bool = True) -> None:
@@ -56,18 +61,29 @@ class Generated:
         return self._length
 
     def __getitem__(self, index: int) -> Any:
+        return Generated.__getitems__(self, [index])[0]
+
+    def __getitems__(self, indices: Iterable[int]) -> list[Any]:
+        if _in_worker_thread():  # the globals are also the training loop's, which is running
+            with _lock if self._seedable else nullcontext():
+                return [self._item(index, False) for index in indices]
+        with _lock, kept_globals():
+            return [self._item(index, True) for index in indices]
+
+    def _item(self, index: int, with_globals: bool) -> Any:
         i = operator.index(index)
         if not -self._length <= i < self._length:
             raise IndexError(f"index {i} is out of range for {self._length} items")
         i %= self._length
         pass_number = epoch() if self._vary else 0
         key = mix(self._seed, _ITEM, pass_number, i)
-        with _lock, kept_globals(), keyed(key, pass_number):
-            seed_globals(key)
+        with keyed(key, pass_number):
+            if with_globals:
+                seed_globals(key)
             if self._seedable:
                 # A permutation, since 32-bit seeds that were hashed would repeat within about 80,000 items.
                 order = mix(self._seed, _SEEDS, pass_number, i >> 32)
-                self._make.seed(int(permute(np.array([i % 2**32]), 2**32, order)[0]))
+                self._make.seed(int(permute([i % 2**32], 2**32, order)[0]))
             return self._next() if self._iterated else self._make()
 
     def _next(self) -> Any:

@@ -26,7 +26,7 @@ class Table:
     def __init__(self, source: Any, columns: str | Iterable[Any] | Mapping[Any, Any] | None = None) -> None:
         # Imported here, so that merely naming the class does not need Arrow.
         from batchline._formats.table_columns import convert, stack
-        from batchline._formats.table_file import read_table
+        from batchline._formats.table_file import free_scratch_memory, read_table
 
         fields = None if columns is None else _fields(columns)
         wanted, stacked = None, set()
@@ -45,6 +45,8 @@ class Table:
             for key, names in (fields or {name: name for name in table.column_names}).items()
         }
         self._set_up()
+        del table
+        free_scratch_memory()
 
     def _set_up(self) -> None:
         self._numeric = [key for key, column in self._columns.items() if isinstance(column, np.ndarray)]
