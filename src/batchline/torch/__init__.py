@@ -1,0 +1,22 @@
+"""For PyTorch: a drop-in for its `DataLoader`, and a mixin for Hugging Face's `Trainer`."""
+
+from typing import TYPE_CHECKING, Any
+
+from batchline._errors import require
+
+require("torch", "torch")
+
+from batchline.torch._loader import DataLoader  # noqa: E402
+
+if TYPE_CHECKING:
+    from batchline.torch.trainer import TrainerMixin
+
+__all__ = ["DataLoader", "TrainerMixin"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "TrainerMixin":
+        from batchline.torch.trainer import TrainerMixin
+
+        return TrainerMixin
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

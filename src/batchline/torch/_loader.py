@@ -1,0 +1,113 @@
+"""The drop-in: PyTorch's constructor and attributes, in front of one of two kinds of order."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Self, TypeVar
+
+import torch.utils.data
+
+from batchline._errors import integer
+from batchline.torch._mirrored import Mirrored
+from batchline.torch._seeded import Seeded
+
+Sample = TypeVar("Sample", covariant=True)
+
+
+class DataLoader(torch.utils.data.DataLoader[Sample]):
+    """`torch.utils.data.DataLoader` on batchline's workers, with `state_dict()` and `load_state_dict()`.
+
+    It takes PyTorch's arguments, and gives the batches that PyTorch would give after the same `torch.manual_seed`.
+
+    Args:
+        seed: Take the order and randomness of `batchline.DataLoader` in place of PyTorch's. They are the same for any
+            number of workers, and resume exactly. A dataset's `seed(n)` method is then called too.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Any] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], object] | None = None,
+        multiprocessing_context: Any = None,
+        generator: Any = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        seed: int | None = None,
+    ) -> None:
+        if seed is not None and generator is not None:
+            raise ValueError("seed and generator both decide the order: pass one of them")
+        super().__init__(
+            dataset,
+            batch_size,
+            shuffle,
+            sampler,
+            batch_sampler,
+            num_workers,
+            collate_fn,
+            pin_memory,
+            drop_last,
+            timeout,
+            worker_init_fn,
+            multiprocessing_context,
+            generator,
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device,
+        )
+        self.in_order = in_order  # an argument only from PyTorch 2.6 on
+        own_sampler = sampler is None and batch_sampler is None
+        self._epochs = Mirrored(own_sampler) if seed is None else Seeded(own_sampler)
+        if seed is not None:
+            # Lightning rebuilds a loader from those of its arguments that it finds in vars().
+            self.seed = integer("seed", seed, 0, 2**64 - 1)
+        if own_sampler:
+            self.sampler.set_epoch = self._epochs.set_epoch  # the only way in which Lightning tells the epoch
+
+    def __iter__(self) -> Iterator[Sample]:
+        return self._epochs.iterator(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A subclass may have a seed of its own.
+        if name == "seed" and type(self) is DataLoader and not isinstance(self._epochs, Seeded):
+            raise ValueError("this loader follows PyTorch's generators: to give it a seed, pass seed= when making it")
+        super().__setattr__(name, value)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the state stands in. Assigning it picks the next pass's."""
+        return self._epochs.epoch(self)
+
+    @epoch.setter
+    def epoch(self, epoch: int) -> None:
+        self._epochs.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """What the consumer has received, as a JSON value."""
+        return self._epochs.save(self)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass continue from a state."""
+        self._epochs.load(self, state)
+
+    def close(self) -> None:
+        """End persistent workers, and free the memory that waits for the next pass. That pass starts new ones."""
+        self._epochs.close(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+DataLoader.__module__ = "batchline.torch"
