@@ -4,6 +4,7 @@ Each run is whole epochs with the shuffle included. The hand loops draw a NumPy 
 best of 0, 1 and 2 workers. Start-up and import are each timed in fresh processes.
 """
 
+import compileall
 import statistics
 import subprocess
 import sys
@@ -69,6 +70,7 @@ print(1000 * (imported - start), 1000 * (time.perf_counter() - start))
 
 
 def in_fresh_processes(code):
+    compileall.compile_dir(bl.__path__[0], quiet=1)  # as an installation does
     outputs = [subprocess.check_output([sys.executable, "-c", code]).split() for _ in range(9)]
     return [figure(statistics.median(map(float, column))) for column in zip(*outputs, strict=True)]
 

@@ -47,6 +47,7 @@ nb::object empty(int ndim, const npy_intp* shape, PyArray_Descr* dtype);
 void bind_keys(nb::module_& m);
 void bind_memory(nb::module_& m);
 void bind_gather(nb::module_& m);
+void bind_gatherers(nb::module_& m);
 void bind_stack(nb::module_& m);
 
 }  // namespace bl

@@ -3,14 +3,11 @@
 #include <cstring>
 #include <vector>
 
-#include "core.h"
 #include "cpu.h"
+#include "gather.h"
 #include "nogil.h"
 
 namespace bl {
-namespace {
-
-constexpr size_t kWorthReleasing = 4096;  // bytes
 
 // The layout is copied when the Gather is made, so that nothing done to the array later can move it.
 struct Field {
@@ -21,6 +18,10 @@ struct Field {
   size_t piece;  // bytes in a row's longest contiguous stretch
   int loose;     // axes 1 .. loose - 1 are outside that stretch
 };
+
+namespace {
+
+constexpr size_t kWorthReleasing = 4096;  // bytes
 
 template <size_t Bytes>
 void copy_tiny(const Field& field, const int64_t* rows, size_t count, char* out) {
@@ -115,47 +116,59 @@ Field describe(nb::handle object) {
   return field;
 }
 
-class Gather {
- public:
+struct Gather {
   explicit Gather(nb::iterable arrays) {
     for (nb::handle array : arrays) {
-      fields_.push_back(describe(array));
-      length_ = std::min(length_, uint64_t(fields_.back().shape[0]));
-      row_bytes_ += fields_.back().row;
+      fields.push_back(describe(array));
+      length = std::min(length, uint64_t(fields.back().shape[0]));
+      row_bytes += fields.back().row;
     }
   }
 
-  nb::object operator()(nb::handle indices) const {
-    const Integers rows(indices);
-    if (PyArray_NDIM(array_of(rows.array)) != 1) throw nb::value_error("the indices must have one dimension");
-    rows.check_below(length_, "index");
-    nb::object result = checked(PyTuple_New(Py_ssize_t(fields_.size())));
-    for (size_t f = 0; f < fields_.size(); ++f) {
-      const Field& field = fields_[f];
-      npy_intp shape[NPY_MAXDIMS];
-      std::copy(field.shape.begin(), field.shape.end(), shape);
-      shape[0] = npy_intp(rows.size);
-      nb::object out = empty(int(field.shape.size()), shape, reinterpret_cast<PyArray_Descr*>(field.dtype.ptr()));
-      PyTuple_SET_ITEM(result.ptr(), f, out.release().ptr());
-    }
-    {
-      NoGil nogil(rows.size * row_bytes_ >= kWorthReleasing);
-      for (size_t f = 0; f < fields_.size(); ++f)
-        copy(fields_[f], rows.data, rows.size, PyArray_BYTES(array_of(PyTuple_GET_ITEM(result.ptr(), f))));
-    }
-    return result;
-  }
-
- private:
-  std::vector<Field> fields_;
-  uint64_t length_ = INT64_MAX;
-  size_t row_bytes_ = 0;
+  std::vector<Field> fields;
+  uint64_t length = INT64_MAX;
+  size_t row_bytes = 0;
 };
+
+nb::object gather_now(nb::pointer_and_handle<Gather> self, nb::handle indices) {
+  const Work work = plan_work(self.h, indices);
+  {
+    NoGil nogil(work.rows.size() * self.p->row_bytes >= kWorthReleasing);
+    work.run();
+  }
+  return work.result;
+}
 
 }  // namespace
 
+Work plan_work(nb::handle owner, nb::handle indices) {
+  const Gather& gather = nb::cast<const Gather&>(owner);
+  // A copy, so that nothing can change the indices between their check and their use.
+  const Integers given(indices);
+  if (PyArray_NDIM(array_of(given.array)) != 1) throw nb::value_error("the indices must have one dimension");
+  Work work{nb::borrow(owner),
+            &gather.fields,
+            {given.data, given.data + given.size},
+            checked(PyTuple_New(Py_ssize_t(gather.fields.size())))};
+  given.check_below(gather.length, "index");
+  for (size_t f = 0; f < gather.fields.size(); ++f) {
+    const Field& field = gather.fields[f];
+    npy_intp shape[NPY_MAXDIMS];
+    std::copy(field.shape.begin(), field.shape.end(), shape);
+    shape[0] = npy_intp(given.size);
+    nb::object out = empty(int(field.shape.size()), shape, reinterpret_cast<PyArray_Descr*>(field.dtype.ptr()));
+    PyTuple_SET_ITEM(work.result.ptr(), f, out.release().ptr());
+  }
+  return work;
+}
+
+void Work::run() const {
+  for (size_t f = 0; f < fields->size(); ++f)
+    copy((*fields)[f], rows.data(), rows.size(), PyArray_BYTES(array_of(PyTuple_GET_ITEM(result.ptr(), f))));
+}
+
 void bind_gather(nb::module_& m) {
-  nb::class_<Gather>(m, "Gather").def(nb::init<nb::iterable>()).def("__call__", &Gather::operator());
+  nb::class_<Gather>(m, "Gather").def(nb::init<nb::iterable>()).def("__call__", &gather_now);
 }
 
 }  // namespace bl

@@ -19,5 +19,6 @@ NB_MODULE(core, m) {
   bl::bind_keys(m);
   bl::bind_memory(m);
   bl::bind_gather(m);
+  bl::bind_gatherers(m);
   bl::bind_stack(m);
 }

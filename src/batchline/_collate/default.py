@@ -1,6 +1,7 @@
 """The default collation."""
 
 from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter, itemgetter
 from typing import Any, NoReturn
 
 import numpy as np
@@ -57,10 +58,16 @@ def split(path: Path, values: Sequence[Any]) -> tuple[Sequence[Any], list[Sequen
     found = fields(first)
     assert found is not None
     keys = found[0]
+    kinds = set(map(type, values))
+    if (kinds == {dict} or kinds == {tuple}) and len(set(map(len, values))) == 1:
+        try:
+            return keys, [list(map(itemgetter(key), values)) for key in keys]
+        except KeyError:
+            pass  # and is explained below
     family: Any = (
         (tuple, list) if isinstance(first, tuple | list) else Mapping if isinstance(first, Mapping) else type(first)
     )
-    if not all(issubclass(kind, family) for kind in set(map(type, values))):
+    if not all(issubclass(kind, family) for kind in kinds):
         _mismatch(path, values, "kind", _type_name, lambda value: not isinstance(value, family))
     if isinstance(first, tuple | list):
         if len(set(map(len, values))) > 1:
@@ -92,13 +99,13 @@ def _stack_lists(path: Path, values: Sequence[Any]) -> Any:
 
 def _stack_numbers(path: Path, values: Sequence[Any]) -> Any:
     kinds = set(map(type, values))
-    if not all(issubclass(kind, _NUMBERS) for kind in kinds):
-        return _stack_tensors(path, values) if any(map(is_tensor, values)) else _stack_arrays(path, values)
     if len(kinds) == 1 and (dtype := _PYTHON_TYPES.get(type(values[0]))):
         try:
             return np.array(values, dtype)
         except OverflowError:
             pass
+    if not all(issubclass(kind, _NUMBERS) for kind in kinds):
+        return _stack_arrays(path, values)
     batch = np.array(values)
     if batch.dtype.kind not in "bium" and all(issubclass(kind, int | np.integer) for kind in kinds):
         # NumPy would round these to floats, or keep them as objects.
@@ -142,7 +149,7 @@ def _stack_tensors(path: Path, values: Sequence[Any]) -> Any:
         # With `out`, torch would cast other types down in silence. It refuses other shapes and gradients itself.
         dtype = first.dtype
         try:
-            if all(value.dtype is dtype for value in values):
+            if len(set(map(attrgetter("dtype"), values))) == 1:
                 return torch.stack(tuple(values), out=empty_tensor((len(values), *first.shape), dtype))
         except (AttributeError, RuntimeError, TypeError):
             pass

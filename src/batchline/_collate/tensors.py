@@ -1,7 +1,6 @@
 """NumPy arrays as PyTorch tensors and back, sharing memory, also for the types that only one of them has."""
 
 import functools
-import math
 import sys
 from typing import Any
 
@@ -12,6 +11,8 @@ from batchline._collate.tree import is_tensor, leaves, map_leaves
 from batchline._errors import require
 from batchline._native.core import empty
 
+NUMPY_VALUES = (np.ndarray, np.number, np.bool_)
+
 
 @functools.cache
 def torch_module() -> Any:
@@ -20,7 +21,7 @@ def torch_module() -> Any:
 
 def to_tensor(leaf: Any) -> Any:
     """An array of numbers as a tensor. Anything else, arrays of text or dates too, is returned as it is."""
-    if not isinstance(leaf, np.ndarray | np.number | np.bool_):
+    if not isinstance(leaf, NUMPY_VALUES):
         return leaf
     torch = torch_module()
     array = np.asarray(leaf)
@@ -43,7 +44,10 @@ def _forward(array: NDArray[Any]) -> bool:
 def raw_view(tensor: Any) -> NDArray[Any]:
     """A CPU tensor's memory as an array: of its own type, or of same-sized integers where NumPy lacks that."""
     try:
-        return tensor.numpy(force=True)
+        try:
+            return tensor.numpy()
+        except RuntimeError:  # it has a gradient, or is a lazy conjugate
+            return tensor.numpy(force=True)
     except TypeError:
         return tensor.detach().view(getattr(torch_module(), f"int{8 * tensor.element_size()}")).numpy(force=True)
 
@@ -67,10 +71,16 @@ def to_array(leaf: Any) -> Any:
 def empty_tensor(shape: tuple[int, ...], dtype: Any) -> Any:
     """An uninitialised tensor in batch memory."""
     torch = torch_module()
-    if not (size := math.prod(shape) * dtype.itemsize):
-        return torch.empty(shape, dtype=dtype, device="cpu")
-    # Not a view of another tensor, so that it can be changed in place under autograd like any fresh one.
-    return torch.from_numpy(empty(size, np.uint8)).view(dtype).view(shape).detach()
+    if (twin := _numpy_twin(dtype)) is not None:
+        return torch.from_numpy(empty(shape, twin))
+    # Detached, so that it is no view of another tensor, and autograd lets it be changed in place.
+    return torch.from_numpy(empty(shape, f"i{dtype.itemsize}")).view(dtype).detach()
+
+
+@functools.cache
+def _numpy_twin(dtype: Any) -> Any:
+    name = str(dtype).removeprefix("torch.")
+    return np.dtype(name) if name in np.sctypeDict and np.dtype(name).isbuiltin == 1 else None
 
 
 def is_plain_tensor(tensor: Any) -> bool:
@@ -86,6 +96,7 @@ def is_plain_tensor(tensor: Any) -> bool:
 
 def one_kind(batch: Any) -> Any:
     """The batch with tensors throughout, if it holds any."""
-    if "torch" in sys.modules and any(map(is_tensor, leaves(batch))):
-        return map_leaves(to_tensor, batch)
-    return batch
+    if "torch" not in sys.modules:
+        return batch
+    found = leaves(batch)
+    return map_leaves(to_tensor, batch) if 0 < sum(map(is_tensor, found)) < len(found) else batch

@@ -20,9 +20,9 @@ def is_tensor(value: Any) -> bool:
 
 def fields(value: Any) -> tuple[Sequence[Any], Sequence[Any]] | None:
     """A container's keys and values, or `None` for a leaf."""
-    if isinstance(value, tuple | list):
+    if isinstance(value, (tuple, list)):
         return range(len(value)), value
-    if isinstance(value, Mapping):
+    if isinstance(value, (dict, Mapping)):
         return list(value), list(value.values())
     if hasattr(type(value), "__dataclass_fields__"):
         names = [field.name for field in dataclasses.fields(value)]
@@ -80,7 +80,7 @@ def _rebuild_mutable(like: MutableMapping[Any, Any], items: dict[Any, Any]) -> A
 def map_leaves(function: Callable[[Any], Any], value: Any, depth: int = 0) -> Any:
     """Apply `function` to every leaf but plain numbers and text. A container in which nothing changed is kept."""
     kind = type(value)
-    if kind is np.ndarray:
+    if kind is np.ndarray or kind.__name__ == "Tensor":
         return function(value)
     if kind in _PLAIN or (kind is list and _PLAIN.issuperset(map(type, value))):
         return value

@@ -1,5 +1,7 @@
 """The global generators of `random`, NumPy and PyTorch."""
 
+import ctypes
+import functools
 import random
 import sys
 from collections.abc import Iterator
@@ -30,7 +32,30 @@ def seed_globals(key: int) -> None:
 
 def get_globals() -> GlobalState:
     generator = default_generator()
-    return random.getstate(), np.random.get_state(legacy=False), None if generator is None else generator.get_state()
+    return random.getstate(), _numpy_state(), None if generator is None else generator.get_state()
+
+
+def _numpy_state() -> Any:
+    """As `numpy.random.get_state()`, which with `set_state` takes longer than loading a small batch."""
+    words = _twister_words(np.random.get_bit_generator())
+    if words is None:
+        return np.random.get_state(legacy=False)
+    *key, position = words.tolist()
+    # Normal values are made in pairs. If one was waiting, drawing it leaves the twister where it is.
+    waiting = np.random.standard_normal()
+    state: Any = ("MT19937", key, position, int(words[-1] == position), waiting)
+    np.random.set_state(state)
+    return state
+
+
+@functools.lru_cache(1)
+def _twister_words(bits: Any) -> Any:
+    """A view of the twister's 624 words and its position, if they lie where they should."""
+    if type(bits) is not np.random.MT19937:
+        return None
+    words = np.frombuffer((ctypes.c_uint32 * 625).from_address(bits.ctypes.state_address), np.uint32)
+    state = bits.state["state"]
+    return words if words.tolist() == [*state["key"].tolist(), state["pos"]] else None
 
 
 def set_globals(state: GlobalState) -> None:

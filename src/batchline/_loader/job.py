@@ -11,7 +11,7 @@ from batchline._context.seeding import get_globals, seed_globals, set_globals
 from batchline._errors import Skip
 from batchline._native.core import mix, swap_allocator
 from batchline._order.plan import Task
-from batchline._sources.protocol import batch_method, describe, hooks, runs_user_code
+from batchline._sources.protocol import batch_method, describe, gathering, hooks, runs_user_code
 from batchline._workers.failure import Failure
 
 # The batch, how many samples it has, and the errors that were passed over.
@@ -64,6 +64,13 @@ class BatchJob:
         self._seed_hooks = hooks(self.dataset, "seed")
         self.epoch_hooks = hooks(self.dataset, "set_epoch")
         self._bare = self._getbatch is not None and not self.user_code and not self.epoch_hooks
+
+    @property
+    def gathering(self) -> Any:
+        if not self._bare or self._worker_init_fn is not None or (found := gathering(self.dataset)) is None:
+            return None
+        before, after = found
+        return lambda task: before(task.indices), lambda task, rows: (after(rows), len(task.indices), ())
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_getbatch": None, "_getitems": None, "_seed_hooks": [], "epoch_hooks": []}

@@ -73,7 +73,13 @@ class Arrays:
         return self._pack(tuple([_row(column, index) for column in self._columns]))
 
     def __getbatch__(self, indices: ArrayLike) -> Any:
-        rows = self._gather(indices)
+        return self._batch_of(self._gather(indices), indices)
+
+    @property
+    def _gathering(self) -> tuple[Callable[[Any], tuple[Gather, Any]], Callable[[Any], Any]] | None:
+        return (lambda indices: (self._gather, indices), self._batch_of) if all(self._gathered) else None
+
+    def _batch_of(self, rows: tuple[NDArray[Any], ...], indices: Any = None) -> Any:
         if self._direct:
             return rows if self._tuples else self._pack(rows)
         gathered = iter(rows)

@@ -5,6 +5,8 @@ A source has `__len__` and `__getitem__`. It may add `__getitems__(indices)` (a 
 
 - `_user_code = False`: none of the user's code runs in it, so it suits threads and needs no seeded globals.
 - `_describe(index)`: where a sample is stored, for error notes.
+- `_gathering`: where a batch is one native gather, two functions: from indices to the `Gather` and its rows, and
+  from what that gives to the batch.
 - `_parts`: the datasets that a view wraps.
 """
 
@@ -28,6 +30,10 @@ def batch_method(dataset: Any, name: str) -> Callable[[Any], Any] | None:
         if "__getitem__" in vars(kind):
             break
     return None
+
+
+def gathering(dataset: Any) -> Any:
+    return dataset._gathering if hasattr(type(dataset), "_gathering") and not runs_user_code(dataset) else None
 
 
 def parts(dataset: Any) -> Iterator[Any]:

@@ -15,7 +15,7 @@ from batchline._errors import integer
 from batchline._native.core import mix, permute
 from batchline._order.protocol import Indices
 from batchline._sources.adapt import as_source, is_indexed
-from batchline._sources.protocol import batch_method, describe, runs_user_code
+from batchline._sources.protocol import batch_method, describe, gathering, runs_user_code
 
 _SPLIT = 0x73706C6974  # keeps a split unrelated to a loader's shuffle under the same seed
 
@@ -81,6 +81,12 @@ class Subset(_View):
 
     def _items(self, indices: ArrayLike) -> Any:
         return self.dataset.__getitems__(self._inner(indices).tolist())
+
+    @property
+    def _gathering(self) -> Any:
+        if (whole := gathering(self.dataset)) is None:
+            return None
+        return lambda indices: whole[0](self._inner(indices)), whole[1]
 
     def _inner(self, indices: ArrayLike) -> Indices:
         return self.indices.take(indices)  # type: ignore[arg-type]

@@ -12,6 +12,7 @@ from batchline._context.running import WorkerInfo, running
 from batchline._native.core import swap_allocator
 from batchline._native.process import exit_with, keep_freed_memory
 from batchline._workers.failure import Failure
+from batchline._workers.libraries import ask_for_one_thread, hold_to_one_thread
 from batchline._workers.numa import Binding
 from batchline._workers.pickling import Parcel
 from batchline._workers.protocol import Job
@@ -20,8 +21,6 @@ from batchline._workers.transport import HELD_RESULT, MESSAGE, RELEASED, RESULT,
 
 # What a worker's second progress cell holds when it is not a slot.
 STARTING, IDLE = -1, 0
-
-_THREAD_COUNTS = ("OMP", "OPENBLAS", "MKL", "BLIS", "NUMEXPR", "RAYON")
 
 
 def serve(
@@ -65,32 +64,23 @@ def _detach(consumer: int) -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     gc.freeze()  # collecting inherited objects would copy their pages, and run their finalizers
     keep_freed_memory()
+    with contextlib.suppress(AttributeError, OSError):
+        # The same share of the cores, but a worker that wakes does not push the consumer off its own.
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _start(parcel: Parcel, info: WorkerInfo, binding: Binding | None) -> Job | Failure:
     try:
         if binding:
             binding.apply()
-        job = open_alone(parcel)
+        ask_for_one_thread()
+        job = parcel.open()
+        hold_to_one_thread()
         job.start(info, True)
     except BaseException as error:
         error.add_note(f"while starting worker {info.id}")
         return Failure(error)
-    return job
-
-
-def open_alone(parcel: Parcel) -> Job:
-    """Open the job, and hold the libraries that it uses to one thread: the other cores have workers of their own."""
-    os.environ.update({f"{name}_NUM_THREADS": "1" for name in _THREAD_COUNTS})
-    job = parcel.open()
-    from threadpoolctl import ThreadpoolController
-
-    for library in ThreadpoolController().lib_controllers:
-        if library.num_threads != 1:
-            library.set_num_threads(1)
-    for module, function, count in (("torch", "set_num_threads", 1), ("cv2", "setNumThreads", 0)):
-        if setter := getattr(sys.modules.get(module), function, None):
-            setter(count)
     return job
 
 

@@ -6,7 +6,6 @@ import io
 import pickle
 import sys
 import types
-from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import numpy as np
@@ -26,14 +25,14 @@ class Pickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
+        if kind is types.FunctionType:
+            return NotImplemented if _importable(value) else (pickle.loads, (_by_value(value),))
         if (kind is np.ndarray or kind is np.memmap) and not value.dtype.hasobject and value.nbytes:
             return self.reduce_array(value)
         if is_tensor(value) and is_plain_tensor(value) and not vars(value) and value.numel():
-            return _tensor, (raw_view(value), str(value.dtype))
+            return _tensor, (raw_view(value), value.dtype)
         if isinstance(value, type) and not _importable(value):
             return _class, _class_reference(value)
-        if kind is types.FunctionType and not _importable(value):
-            return pickle.loads, (_by_value(value),)
         return NotImplemented
 
     def reduce_array(self, array: Any) -> tuple[Any, ...]:
@@ -54,10 +53,9 @@ def _array(data: bytearray, dtype: Any, shape: tuple[int, ...]) -> Any:
     return np.ndarray(shape, dtype, data)
 
 
-def _tensor(array: Any, dtype: str) -> Any:
-    torch = torch_module()
-    tensor = torch.from_numpy(array)
-    return tensor if str(tensor.dtype) == dtype else tensor.view(getattr(torch, dtype.removeprefix("torch.")))
+def _tensor(array: Any, dtype: Any) -> Any:
+    tensor = torch_module().from_numpy(array)
+    return tensor if tensor.dtype is dtype else tensor.view(dtype)
 
 
 def _by_name(module: str, name: str) -> Any:
@@ -67,6 +65,7 @@ def _by_name(module: str, name: str) -> Any:
     return found
 
 
+@functools.lru_cache(256)
 def _importable(value: Any) -> bool:
     if value.__module__ in ("__main__", "__mp_main__") and isinstance(value, type):
         return False  # the other side's main module may be a notebook's, or have this under its guard
@@ -134,6 +133,8 @@ class Parcel:
 
 
 def _pack(content: Any) -> bytes:
+    from multiprocessing.reduction import ForkingPickler
+
     import cloudpickle
 
     classes: dict[int, type] = {}

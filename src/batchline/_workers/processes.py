@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import multiprocessing
 import os
+import multiprocessing.connection
 import select
 import signal
 import socket
@@ -17,6 +18,7 @@ from typing import Any
 from batchline._errors import WorkerError
 from batchline._workers.child import STARTING, serve
 from batchline._workers.failure import Failure
+from batchline._workers.libraries import thread_pools
 from batchline._workers.numa import Binding, bindings
 from batchline._workers.pickling import Parcel, dumps
 from batchline._workers.protocol import Crew, Job, Ticket
@@ -49,6 +51,7 @@ class _Child:
         arguments = (Parcel(job), crew.info(number), theirs, slots.file, os.getpid(), binding)
         self.process = context.Process(target=serve, args=arguments, name=f"batchline-{number}", daemon=True)
         with theirs, _ctrl_c_held(context):
+            thread_pools()  # found once here, and not in every fork
             self.process.start()
         self.fd = self.connection.fileno()
         os.set_blocking(self.fd, False)
@@ -91,7 +94,7 @@ class ProcessPool:
     """Invariant: an unfinished ticket is in exactly one child's `sent` or `waiting`, so a death loses nothing."""
 
     def __init__(self, crew: Crew, job: Job, slots: Slots) -> None:
-        importlib.import_module("threadpoolctl")  # once here, and not in every fork
+
         self.restarts = 0
         self._crew, self._job, self._slots = crew, job, slots
         default = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]

@@ -13,7 +13,7 @@ class Job(Protocol):
     """The function that workers compute. Each process gets a copy; threads share it.
 
     A task is any picklable object. One with a `worker` attribute other than `None` runs on that worker, after the
-    tasks that went there before it.
+    tasks that went there before it. A job that only gathers rows may say how in an attribute `gathering`.
     """
 
     def start(self, info: WorkerInfo, own_process: bool) -> None:

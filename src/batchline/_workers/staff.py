@@ -38,6 +38,12 @@ class _Station:
 
     def _pool(self, crew: Crew, job: Job) -> Pool:
         if crew.backend == "threads":
+            # Native threads cannot be timed out or bound.
+            gathering = crew.timeout is None and crew.numa is None and getattr(job, "gathering", None)
+            if gathering:
+                from batchline._workers.gatherers import GatherPool
+
+                return GatherPool(crew, gathering)
             from batchline._workers.threads import ThreadPool
 
             return ThreadPool(crew, job)

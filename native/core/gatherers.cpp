@@ -1,0 +1,120 @@
+// Threads that run gathers and never take the GIL. A small batch is gathered in less time than the GIL takes to
+// change hands, so Python threads only slow it down.
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <thread>
+
+#include "gather.h"
+#include "nogil.h"
+
+namespace bl {
+namespace {
+
+// Invariant: of `queue_`, the first `begun_` entries are running or done and the rest wait. Only the consumer adds
+// and removes entries, with the GIL, so the threads touch no reference count.
+class Gatherers {
+ public:
+  explicit Gatherers(int count) {
+    for (int i = 0; i < count; ++i) shared_->threads.emplace_back([this] { serve(); });
+  }
+  ~Gatherers() { close(); }
+
+  void submit(nb::handle gather, nb::handle indices) {
+    Entry entry{plan_work(gather, indices), false};
+    {
+      const std::lock_guard lock(shared_->mutex);
+      queue_.push_back(std::move(entry));
+    }
+    shared_->wanted.notify_one();
+  }
+
+  // The oldest gather's result. Until that is done, the caller gathers too.
+  nb::object take() {
+    if (queue_.empty()) throw nb::index_error("nothing has been submitted");
+    {
+      NoGil nogil;
+      std::unique_lock lock(shared_->mutex);
+      while (!queue_.front().done) {
+        if (!run_one(lock)) shared_->finished.wait(lock);
+      }
+    }
+    const Entry entry = pop();
+    return entry.work.result;
+  }
+
+  void close() {
+    if (getpid() != owner_) {
+      // A fork has the threads' handles and waiters, but not the threads: joining or destroying those would hang.
+      (void)shared_.release();
+      return;
+    }
+    {
+      const std::lock_guard lock(shared_->mutex);
+      closed_ = true;
+    }
+    shared_->wanted.notify_all();
+    for (std::thread& thread : shared_->threads) thread.join();
+    shared_->threads.clear();
+    queue_.clear();
+    begun_ = 0;
+  }
+
+ private:
+  struct Entry {
+    Work work;
+    bool done;
+  };
+  struct Shared {
+    std::mutex mutex;
+    std::condition_variable wanted, finished;
+    std::vector<std::thread> threads;
+  };
+
+  Entry pop() {
+    const std::lock_guard lock(shared_->mutex);
+    Entry entry = std::move(queue_.front());
+    queue_.pop_front();
+    --begun_;
+    return entry;
+  }
+
+  bool run_one(std::unique_lock<std::mutex>& lock) {
+    if (begun_ == queue_.size()) return false;
+    Entry& entry = queue_[begun_++];
+    lock.unlock();
+    entry.work.run();
+    lock.lock();
+    entry.done = true;
+    return true;
+  }
+
+  void serve() {
+    std::unique_lock lock(shared_->mutex);
+    while (!closed_) {
+      if (run_one(lock)) {
+        shared_->finished.notify_one();
+      } else {
+        shared_->wanted.wait(lock);
+      }
+    }
+  }
+
+  std::unique_ptr<Shared> shared_ = std::make_unique<Shared>();
+  std::deque<Entry> queue_;
+  size_t begun_ = 0;
+  bool closed_ = false;
+  const pid_t owner_ = getpid();
+};
+
+}  // namespace
+
+void bind_gatherers(nb::module_& m) {
+  nb::class_<Gatherers>(m, "Gatherers")
+      .def(nb::init<int>())
+      .def("submit", &Gatherers::submit)
+      .def("take", &Gatherers::take)
+      .def("close", &Gatherers::close);
+}
+
+}  // namespace bl
