@@ -147,6 +147,7 @@ def nested_in_itself():
         ([[2**53 + 1, 0.5]], ValueError, "would round"),
         ([(np.ones(2), np.ones(2))], TypeError, r"collate_fn=\(Pad\(\), None\)"),
         ([{"ids": [1]}], TypeError, r"collate_fn=\{'ids': Pad\(\)\}"),
+        ([[{"box": 1}]], TypeError, "PadRecords"),
         (["a long text"], TypeError, "sample 0 of the batch, of type str"),
         ([[1], None], TypeError, "sample 1 of the batch, of type NoneType"),
         ([np.array(1)], TypeError, "at least one axis"),

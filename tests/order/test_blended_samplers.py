@@ -85,6 +85,16 @@ def test_the_type_and_names_of_labels_do_not_matter():
         assert np.array_equal(epoch(sampler), epoch(expected))
 
 
+def test_a_missing_label_in_a_pandas_column_is_refused():
+    pandas = pytest.importorskip("pandas")
+    with pytest.raises(ValueError, match=r"labels\[1\] is <NA>"):
+        bl.StratifiedSampler(pandas.Series(["a", None], dtype="string"))
+
+
+def test_weights_may_be_a_dicts_values():
+    assert set(epoch(bl.MixSampler([2, 2], {"web": 0, "books": 1}.values()))) == {2, 3}
+
+
 def test_there_may_be_as_many_classes_as_samples():
     assert np.array_equal(np.sort(epoch(bl.StratifiedSampler(np.arange(70_000)))), np.arange(70_000))
 

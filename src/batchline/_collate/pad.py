@@ -149,6 +149,8 @@ def _check_sequences(samples: tuple[Any, ...]) -> None:
             advice = f"name the fields to pad, as in collate_fn={{{next(iter(sample), 'tokens')!r}: Pad()}}"
         elif isinstance(sample, tuple) and any(map(has_axes, sample)):
             advice = "give each field its own function, as in collate_fn=(Pad(), None)"
+        elif isinstance(sample, list | tuple) and sample and isinstance(sample[0], Mapping):
+            advice = "for lists of dicts there is PadRecords"
         elif not has_axes(sample):
             advice = "it needs an array, a tensor or a list with at least one axis"
         else:

@@ -1,7 +1,7 @@
 """Checks on what samplers are given, and their digests for the state."""
 
 import numbers
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping, Set, ValuesView
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ def vector(name: str, values: Any) -> NDArray[Any]:
     if hasattr(values, "detach"):
         values = values.detach().cpu()
         values = values.double() if values.is_floating_point() else values  # NumPy has no bfloat16
-    elif isinstance(values, Iterator):
+    elif isinstance(values, Iterator | ValuesView):
         values = list(values)
     try:
         array = np.asarray(values)

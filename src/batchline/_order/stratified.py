@@ -77,8 +77,8 @@ def _classes_of_objects(labels: Iterable[Any]) -> Indices:
                 "take the argmax of one-hot rows, or make a tuple of several labels"
             ) from None
         if number is None:
-            if isinstance(value, float) and value != value:
-                raise ValueError(f"labels must name a class, but labels[{len(classes)}] is nan")
+            if (value == value) is not True:  # NaN, or pandas' NA
+                raise ValueError(f"labels must name a class, but labels[{len(classes)}] is {value}")
             number = numbers[value] = len(numbers)
         classes.append(number)
     return np.array(classes, np.int64)
