@@ -8,6 +8,7 @@ Memory is the process's private memory (Linux only), which leaves out the page c
 """
 
 import gc
+import os
 import sys
 import tempfile
 import time
@@ -17,7 +18,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
-from harness import fashion_mnist, figure, medians, rate, row, seconds
+from harness import drain, fashion_mnist, figure, medians, rate, row, seconds
 
 import batchline as bl
 
@@ -25,19 +26,19 @@ SCALES = (1, 10)
 rng = np.random.default_rng(0)
 
 
-def private_mb():
-    lines = Path("/proc/self/smaps_rollup").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith("Anonymous")) / 1000
+def memory_mb(process="self", kind="Anonymous"):
+    lines = Path(f"/proc/{process}/smaps_rollup").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(kind)) / 1000
 
 
 def opened(make):
     """A source, and what it took to open."""
     gc.collect()
     pa.default_memory_pool().release_unused()
-    before, start = private_mb(), time.perf_counter()
+    before, start = memory_mb(), time.perf_counter()
     source = make()
     took = time.perf_counter() - start
-    return source, f"opens in {figure(took * 1000)} ms and {max(0, private_mb() - before):.0f} MB"
+    return source, f"opens in {figure(took * 1000)} ms and {max(0, memory_mb() - before):.0f} MB"
 
 
 def compare(work, make, arrays, batch_size):
@@ -97,27 +98,30 @@ def csv(folder):
         row(f"Table, opening a CSV file of {figure(rows)} rows of 9 columns", ours, peer, took["ours"] / took["peer"])
 
 
-def worker_memory(_samples):
-    """Collates nothing. Now and then it reports the memory that this worker has written to."""
-    if bl.rng().random() > 0.1:
-        return 0.0
-    lines = Path("/proc/self/smaps_rollup").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith("Private_Dirty")) / 1000
+def worker_id(_samples):
+    """Collates nothing, and tells which process made the batch."""
+    return os.getpid()
 
 
 def growth(paths):
-    options = {"num_workers": 4, "backend": "processes", "multiprocessing_context": "fork"}
+    """What the largest of four forked workers has written to, after the first batches and after the last."""
+    options = {"num_workers": 4, "backend": "processes", "multiprocessing_context": "fork", "persistent_workers": True}
     start = time.perf_counter()
-    with bl.DataLoader(paths, 1024, True, seed=0, collate_fn=worker_memory, **options) as loader:
-        sizes = [size for size in loader if size]
-    return f"{np.median(sizes[:4]):.0f} to {np.median(sizes[-4:]):.0f} MB in {figure(time.perf_counter() - start)} s"
+    with bl.DataLoader(paths, 1024, True, seed=0, collate_fn=worker_id, **options) as loader:
+        batches, workers = iter(loader), set()
+        while len(workers) < 4:
+            workers.add(next(batches))
+        first = max(memory_mb(pid, "Private_Dirty") for pid in workers)
+        drain(batches)
+        last = max(memory_mb(pid, "Private_Dirty") for pid in workers)
+    return f"{first:.0f} to {last:.0f} MB in {figure(time.perf_counter() - start)} s"
 
 
 def packed(_folder):
     """A worker's memory at the start and the end of an epoch. The list is not run at ten times: it needs 8 GB."""
     for scale in SCALES:
         count = 2_000_000 * scale
-        paths, cost = opened(lambda n=count: bl.Packed(f"/data/train/{i % 1000:04}/{i:09}.jpg" for i in range(n)))
+        paths, cost = opened(lambda n=count: bl.Packed(f"/data/photos/train/{10**9 + i}.jpg" for i in range(n)))
         ours, peer = f"{growth(paths)}; {cost}", f"list: {growth(list(paths))}" if scale == 1 else ""
         row(f"Packed, {figure(count)} paths: memory of each of 4 workers over an epoch", ours, peer, None, "flat")
 

@@ -21,7 +21,7 @@ def test_it_reads_like_the_list(items, part):
     packed = bl.Packed(iter(items))
     assert list(packed) == items
     assert [packed[i - len(items)] for i in range(len(items))] == items
-    assert packed[part] == items[part]
+    assert packed[part] == packed.__getitems__(range(len(items))[part]) == items[part]
     assert list(pickle.loads(pickle.dumps(packed))) == items
 
 

@@ -7,6 +7,9 @@ from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 _TEXT, _BYTES, _PICKLE = b"tbp"
 
 
@@ -26,14 +29,18 @@ class Packed(Sequence[Any]):
         buffer = io.BytesIO()
         self._kinds = bytearray()
         self._offsets = array("q", [0])
+        end = 0
         for item in items:
-            try:
-                kind, data = _encode(item)
-            except Exception as error:
-                error.add_note(f"Packed could not pickle item {len(self._kinds)}, a {type(item).__name__}")
-                raise
+            # Exact types only, so that a subclass comes back as itself.
+            if type(item) is str:
+                kind, data = _TEXT, item.encode("utf-8", "surrogatepass")  # as in a file name that is not UTF-8
+            elif type(item) is bytes:
+                kind, data = _BYTES, item
+            else:
+                kind, data = _PICKLE, _pickled(item, len(self._kinds))
+            end += buffer.write(data)
             self._kinds.append(kind)
-            self._offsets.append(self._offsets[-1] + buffer.write(data))
+            self._offsets.append(end)
         self._buffer = buffer.getvalue()
 
     def __len__(self) -> int:
@@ -46,19 +53,28 @@ class Packed(Sequence[Any]):
         if not -length <= i < length:
             raise IndexError(f"index {i} is out of range for {length} items")
         i %= length
-        kind, data = self._kinds[i], self._buffer[self._offsets[i] : self._offsets[i + 1]]
-        if kind == _TEXT:
-            return data.decode("utf-8", "surrogatepass")
-        return data if kind == _BYTES else pickle.loads(data)
+        return _decode(self._kinds[i], self._buffer[self._offsets[i] : self._offsets[i + 1]])
+
+    def __getitems__(self, indices: ArrayLike) -> list[Any]:
+        # NumPy looks up all the places at once, so their cache misses overlap.
+        rows, offsets, buffer = np.asarray(indices, np.int64), np.frombuffer(self._offsets, np.int64), self._buffer
+        kinds = np.frombuffer(self._kinds, np.uint8)[rows]
+        places = zip(kinds.tolist(), offsets[:-1][rows].tolist(), offsets[1:][rows].tolist(), strict=True)
+        return [_decode(kind, buffer[start:end]) for kind, start, end in places]
 
     def __repr__(self) -> str:
         return f"<Packed: {len(self)} items in {len(self._buffer)} bytes>"
 
 
-def _encode(item: Any) -> tuple[int, bytes]:
-    # Exact types only, so that a subclass comes back as itself.
-    if type(item) is str:
-        return _TEXT, item.encode("utf-8", "surrogatepass")  # file names that are not UTF-8 hold lone surrogates
-    if type(item) is bytes:
-        return _BYTES, item
-    return _PICKLE, pickle.dumps(item, pickle.HIGHEST_PROTOCOL)
+def _decode(kind: int, data: bytes) -> Any:
+    if kind == _TEXT:
+        return data.decode("utf-8", "surrogatepass")
+    return data if kind == _BYTES else pickle.loads(data)
+
+
+def _pickled(item: Any, index: int) -> bytes:
+    try:
+        return pickle.dumps(item, pickle.HIGHEST_PROTOCOL)
+    except Exception as error:
+        error.add_note(f"Packed could not pickle item {index}, a {type(item).__name__}")
+        raise
