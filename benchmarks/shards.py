@@ -52,7 +52,9 @@ def index(paths: list[str], folder: Path) -> None:
                 archive.getmembers()
 
     members = len(bl.Shards(paths, cache_dir=folder / "kept")) * len(FIELDS)
-    ours = medians({"first": first_index, "again": lambda: seconds(lambda: bl.Shards(paths, cache_dir=folder / "kept"))})
+    ours = medians(
+        {"first": first_index, "again": lambda: seconds(lambda: bl.Shards(paths, cache_dir=folder / "kept"))}
+    )
     peer = medians({"": lambda: seconds(listing)}, 3, False)[""]
     first, again = (f"{figure(1000 * value)} ms" for value in ours.values())
     row("the first index of 10 tars", first, f"`tarfile` {figure(1000 * peer)} ms", peer / ours["first"], "20 ×")

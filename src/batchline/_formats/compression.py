@@ -1,6 +1,8 @@
 """Undoing gzip, bzip2, xz and zstd, known by content, in pieces of bounded size."""
 
 import itertools
+import os
+import threading
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -10,6 +12,10 @@ from batchline._native.tar import is_header
 
 PIECE = 2**18
 _ZSTD_BITE = 2**12  # its decompressor takes no limit, and four bytes can stand for 128 KiB
+
+# A child that is forked while a download thread imports a decompressor would wait for that import for ever.
+_importing = threading.RLock()
+os.register_at_fork(before=_importing.acquire, after_in_parent=_importing.release, after_in_child=_importing.release)
 
 
 def compression(start: bytes) -> str | None:
@@ -40,7 +46,8 @@ def plain_pieces(pieces: Iterator[Any], name: str) -> tuple[str | None, Iterator
 
 def decompress(pieces: Iterator[Any], kind: str, name: str) -> Iterator[bytes]:
     """Reads streams that were joined end to end as one. Zeros between or after them are padding."""
-    make, errors = _decompressor(kind)
+    with _importing:
+        make, errors = _decompressor(kind)
     state, offset = None, 0
     for piece in pieces:
         whole = memoryview(piece)

@@ -35,7 +35,7 @@ class Reader:
     def samples(self, indices: list[int], wanted: Sequence[Sequence[str]] | None) -> list[dict[str, Any]]:
         """Raw samples with all their fields, or with the first that they have of each choice."""
     def fill(
-        self, indices: NDArray[np.int64], columns: list[tuple[Sequence[str], Any, bytes | None]], whole: bool, /
+        self, indices: NDArray[np.int64], columns: list[tuple[tuple[str, ...], Any, bytes | None]], whole: bool, /
     ) -> bool:
         """Fill each (choice, list or array, header of its rows). False if a sample does not fit.
 

@@ -6,18 +6,19 @@ import os
 import socket
 import stat
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from batchline._errors import FormatError
+from batchline._errors import FormatError, require
 from batchline._formats.compression import compression
 from batchline._formats.index_file import START, Stamp, count_in, make_index, open_index, settle, stamp_of
 from batchline._native.tar import Reader, Unreadable
 from batchline._order.protocol import Indices
 from batchline._sources.shard_fetch import Entry, Fetcher
+from batchline._storage.cache import CacheFull
 from batchline._storage.folders import hashed, save_if_possible
 from batchline._storage.parallel import cores, in_parallel
 from batchline._storage.places import is_remote, local_path, redact
@@ -36,6 +37,8 @@ class ShardFiles:
 
     def __init__(self, urls: list[str], root: str, cache_size: int | None, options: Options) -> None:
         self.urls = urls
+        if any(is_remote(url) for url in urls if "://" in url):
+            require("obstore.store", "remote")  # now, as a fork during a download thread's import would hang
         self._root, self._options = root, options
         self._folder = os.getcwd()
         self._fetcher = Fetcher(root, cache_size, options)
@@ -55,7 +58,10 @@ class ShardFiles:
             self.counts = known
         unknown = np.flatnonzero(self.counts < 0).tolist()
         threads = REQUESTS_AT_ONCE // 2 if unknown and is_remote(self.urls[unknown[0]]) else min(max(cores(), 2), 16)
-        self.counts[unknown] = in_parallel(self._count, unknown, threads, "Indexing shards")
+        try:
+            self.counts[unknown] = in_parallel(self._count, unknown, threads, "Indexing shards")
+        except CacheFull:
+            self.counts[unknown] = in_parallel(self._count, unknown, 1, "Indexing shards")
         self.starts = np.concatenate([[0], np.cumsum(self.counts)])
         self.any_cached = any(map(self.is_cached, range(len(self.urls))))
         self._start_reader()
@@ -65,8 +71,9 @@ class ShardFiles:
             found = read_stats(self._address(number), self._options)
             return -1 if found is None else found
 
-        if numbers and stats(numbers[0]) >= 0:
-            self.counts[numbers] = in_parallel(stats, numbers, REQUESTS_AT_ONCE, "Reading the shards' stats")
+        if numbers and (first := stats(numbers[0])) >= 0:
+            others = in_parallel(stats, numbers[1:], REQUESTS_AT_ONCE, "Reading the shards' stats")
+            self.counts[numbers] = [first, *others]
 
     def _count(self, number: int) -> int:
         if not is_remote(self.urls[number]):
@@ -153,7 +160,7 @@ class ShardFiles:
             return self._fetcher.fetch(self._address(number), room, stop)
 
     @contextlib.contextmanager
-    def _remembering_damage(self, number: int) -> Any:
+    def _remembering_damage(self, number: int) -> Iterator[None]:
         """So that a damaged shard is not downloaded or scanned again for each of its samples."""
         if number in self._damaged:
             raise FormatError(self._damaged[number])
@@ -175,7 +182,7 @@ class ShardFiles:
         path, stamp = self._address(number), self._stamp(number)
         if self._seen.get(number, stamp)[:2] != stamp[:2]:
             raise self._changed(number)
-        saved = open_index(self._index_path(path), stamp)
+        index, saved = b"", open_index(self._index_path(path), stamp)
         if saved is None:
             with self._remembering_damage(number):
                 if not (index := self._unsaved.get(number) or self._index(number, stamp)):
@@ -199,14 +206,14 @@ class ShardFiles:
         self.reader.attach(number, self.name(number), os.fsencode(path), index, START, *stamp[:2], cached)
         self._attached[cached][number] = None
 
-    def _index(self, number: int, stamp: Stamp) -> bytes | None:
-        """Scan a local file and save its index. `None` if the file is compressed."""
+    def _index(self, number: int, stamp: Stamp) -> bytes:
+        """Scan a local file and save its index, which is empty if the file is compressed."""
         path = self._address(number)
         settle(stamp)
         with open(path, "rb", buffering=0) as file:
             if compression(file.read(512)):
                 self._compressed.add(number)
-                return None
+                return b""
             index = make_index(file.fileno(), stamp, self.name(number))
             if stamp_of(path)[:2] != stamp[:2]:
                 raise self._changed(number)

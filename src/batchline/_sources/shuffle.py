@@ -45,7 +45,7 @@ def _layout(dataset: Any) -> tuple[Indices, Indices | None]:
     if files := shard_files(dataset):
         return files.counts, None
     # Data with no shards is cut into many, so that it is spread over the epoch.
-    return np.diff(np.linspace(0, len(dataset), 1025).astype(np.int64)), None
+    return (len(dataset) + np.arange(1024, dtype=np.int64)) // 1024, None
 
 
 class _Regrouped(ShardSampler):

@@ -15,6 +15,7 @@ from collections.abc import Callable, Generator
 from typing import Any
 
 _START = "import sys; sys.path[:] = sys.argv[1:]; from batchline._storage.relay import serve; serve()"
+_MOST_IDLE = 4
 _idle: list["subprocess.Popen[bytes]"] = []
 _inherited: list["subprocess.Popen[bytes]"] = []
 # If this module is first imported in a worker, there is no telling what the parent did with obstore.
@@ -51,7 +52,7 @@ def _relayed(request: Callable[..., Any], arguments: tuple[Any, ...]) -> Generat
     finally:
         if owner != os.getpid():
             _inherited.append(helper)
-        elif kind == "item":
+        elif kind == "item" or len(_idle) >= _MOST_IDLE:
             _end(helper)
         else:
             _idle.append(helper)
@@ -72,7 +73,7 @@ def serve() -> None:
         except BrokenPipeError:
             os._exit(0)
 
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         try:
             request, arguments = pickle.load(sys.stdin.buffer)
             for item in request(*arguments):

@@ -1,0 +1,240 @@
+"""Feeds mutated files to the parsers of tar, the offset index, npy, ten and batch files.
+
+    python tests/fuzz.py --sanitize --seconds 120
+
+`--sanitize` first builds the native parsers with AddressSanitizer and UndefinedBehaviorSanitizer, in build/fuzz
+(Linux, GCC). A case is a pure function of the seed and its number; a failure prints both.
+"""
+
+import argparse
+import contextlib
+import gzip
+import io
+import itertools
+import os
+import random
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+import batchline as bl
+
+ROOT = Path(__file__).resolve().parents[1]
+EDGES = [0, 1, 9, 10, 64, 511, 512, 2**20, 2**31 - 1, 2**31, 2**32 - 1, 2**40, 2**56, 2**63 - 1, 2**63, 2**64 - 1]
+WORDS = [b"\0", b"/", b".", b"./", b"__", b"=", b"\n", b" ", b"-1", b"\x80", b"\xff" * 8, b"9" * 20, b"(", b"|O", b"V0"]
+
+
+def mutate(rng, data):
+    data = bytearray(data)
+    for _ in range(rng.choice([0, 1, 1, 1, 2, 3, 8])):
+        at = rng.randrange(len(data) + 1)
+        at = rng.choice([at, at % 160, at // 512 * 512 + at % 160, at // 8 * 8])
+        other = rng.randrange(len(data) + 1)
+        match rng.randrange(8):
+            case 0:
+                del data[at : rng.choice([at + 1, at + 512, len(data)])]
+            case 1:
+                data[at:at] = data[other : other + rng.choice([1, 512, 1024])]
+            case 2 | 3:
+                data[at : at + 1] = rng.choice([rng.randbytes(1), b"%d" % rng.randrange(10)])
+            case 4 | 5:
+                word = rng.choice(WORDS)
+                data[at : at + len(word)] = word
+            case _:
+                word = rng.choice(EDGES).to_bytes(8, "little")[: rng.choice([2, 4, 8])]
+                data[at : at + len(word)] = word
+    return data
+
+
+def make_tar(rng, members):
+    file = io.BytesIO()
+    with tarfile.open(fileobj=file, mode="w", format=rng.choice([tarfile.PAX_FORMAT, tarfile.GNU_FORMAT])) as archive:
+        for name, content in members:
+            info = tarfile.TarInfo(name)
+            if isinstance(content, str):
+                info.type, info.linkname, content = tarfile.LNKTYPE, content, b""
+            info.size = len(content)
+            archive.addfile(info, io.BytesIO(content))
+        return file.getvalue() + bytes(1024)
+
+
+def mutated_tar(rng):
+    keys = rng.sample(["a", "b", "./d.x/c", "é", "k" * 130, "__m__/a", "._a"], 3)
+    members = [(f"{key}.{field}", bytes(rng.choice([0, 1, 600]))) for key in keys for field in ("cls", "X.É")]
+    members.append(("z.bin", rng.choice(members)[0]))
+    data = bytearray(make_tar(rng, members) * rng.choice([1, 1, 2]))
+    headers = [at for at in range(0, len(data), 512) if data[at + 257 : at + 262] == b"ustar"]
+    if rng.random() < 0.4:
+        at, size = rng.choice(headers), rng.choice(EDGES)
+        data[at + 124 : at + 136] = b"%011o\0" % size if size < 2**33 else b"\x80" + size.to_bytes(11)
+    if rng.random() < 0.4:
+        data[rng.choice(headers) + 156] = rng.choice(b"\x0001257xgLKSMV")
+    data = mutate(rng, data)
+    for at in range(0, len(data) - 511, 512):  # else the checksum would catch nearly everything
+        if data[at + 257 : at + 262] == b"ustar" and rng.random() < 0.97:
+            data[at + 148 : at + 156] = b"%06o\0 " % (sum(data[at : at + 148] + data[at + 156 : at + 512]) + 256)
+    return bytes(data)
+
+
+def read_by_index(path, index):
+    from batchline._native.tar import Reader
+
+    count, status = int.from_bytes(index[:8], sys.byteorder) % 1000, os.stat(path)
+    reader = Reader(np.array([0, count]))
+    reader.attach(0, "u", os.fsencode(path), index, 0, status.st_size, status.st_mtime_ns, False)
+    reader.fill(np.arange(count), [(["cls"], np.empty(count, np.int64), None)], False)
+    return reader.samples(list(range(count)), None)
+
+
+def fuzz_tar(rng, folder):
+    """The index and the stream must agree, and an index that is itself damaged must do no harm."""
+    from batchline._formats.tar_stream import read_samples
+    from batchline._native.tar import Damage, Splitter, Unreadable, build_index
+
+    (path := folder / "a.tar").write_bytes(data := mutated_tar(rng))
+    indexed = index = None
+    with contextlib.suppress(Damage), open(path, "rb") as file:
+        indexed = read_by_index(path, index := build_index(file.fileno(), len(data)))
+    splitter, streamed, size = Splitter("u", None), [], rng.choice([97, 512, 10**6])
+    with contextlib.suppress(Damage):
+        for start in range(0, len(data), size):
+            splitter.feed(data[start : start + size], streamed)
+        splitter.finish(streamed)
+        assert indexed == streamed
+    with contextlib.suppress(bl.FormatError):
+        list(read_samples(io.BytesIO(mutate(rng, gzip.compress(data, 1, mtime=0))), "u"))
+    if index:
+        with contextlib.suppress(ValueError, Unreadable):
+            read_by_index(path, bytes(mutate(rng, index)))
+    return indexed is not None
+
+
+def random_array(rng):
+    shape = [rng.choice([0, 1, 2, 3]) for _ in range(rng.randrange(4))]
+    return np.ones(shape, rng.choice(["u1", "i2", "f4", ">i8"]), rng.choice("CF"))
+
+
+def fuzz_npy(rng, folder):
+    """What is accepted must be what NumPy reads, sample by sample and through the native batch path."""
+    from batchline._formats.arrays import encode_npy
+    from batchline._formats.codecs import Decoder
+    from batchline._native.tar import Reader, build_index
+    from batchline._sources.shard_batch import read_columns
+
+    good = encode_npy(random_array(rng))
+    fields = rng.sample([good, bytes(mutate(rng, good))], 2)
+    (path := folder / "a.tar").write_bytes(make_tar(rng, [(f"{i}.npy", data) for i, data in enumerate(fields)]))
+    reader, status = Reader(np.array([0, 2])), os.stat(path)
+    with open(path, "rb") as file:
+        index = build_index(file.fileno(), status.st_size)
+    reader.attach(0, "u", os.fsencode(path), index, 0, status.st_size, status.st_mtime_ns, False)
+    batch = read_columns(reader, np.arange(2), [("npy",)], Decoder())
+    try:
+        arrays = [Decoder()({"npy": data})["npy"] for data in fields]
+    except bl.FormatError:
+        assert batch is None
+        return False
+    for array, data, row in zip(arrays, fields, batch[1][0] if batch else arrays, strict=True):
+        expected = np.load(io.BytesIO(data))
+        assert (array.shape, array.dtype) == (expected.shape, expected.dtype) == (row.shape, row.dtype)
+        assert array.tobytes() == expected.tobytes() == row.tobytes()
+    return True
+
+
+def fuzz_ten(rng, folder):
+    from batchline._formats.arrays import decode_ten, encode_ten
+
+    data = bytes(mutate(rng, encode_ten([random_array(rng), random_array(rng)])))
+    try:
+        arrays = decode_ten(data)
+    except ValueError:
+        return False
+    assert sum(array.nbytes for array in arrays) <= len(data)
+    return True
+
+
+def fuzz_batch_file(rng, folder):
+    rows = rng.randrange(1, 4)
+    tensors = [np.ones([rows, *rng.sample([1, 2, 3], rng.randrange(3))], "<f4") for _ in range(2)]
+    data = b"".join(np.array([tensor.ndim, *tensor.shape], "<u4").tobytes() + tensor.tobytes() for tensor in tensors)
+    (folder / "batch_0.bin").write_bytes(data := mutate(rng, data))
+    try:
+        files = bl.BatchFiles(folder)
+    except (bl.FormatError, bl.EmptyError):
+        return False
+    inputs, targets = files.__getbatch__(np.arange(len(files)))
+    assert inputs.nbytes + targets.nbytes + 4 * (2 + inputs.ndim + targets.ndim) == len(data)
+    return True
+
+
+TARGETS = {"tar": fuzz_tar, "npy": fuzz_npy, "ten": fuzz_ten, "batch file": fuzz_batch_file}
+
+
+def run(name, seed, cases):
+    """How many of the cases were refused, and how many were read."""
+    outcomes = [0, 0]
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        for case in cases:
+            try:
+                outcomes[TARGETS[name](random.Random(f"{seed} {case}"), Path(folder))] += 1
+            except Exception as error:
+                error.add_note(f"in case {case} of {name!r} with --seed {seed}")
+                raise
+            for file in Path(folder).iterdir():  # overwriting is far slower
+                file.unlink()
+    return outcomes
+
+
+def run_sanitized(arguments):
+    """Runs this script again, on a copy of the package whose native parsers are instrumented."""
+    build, modules = ROOT / "build" / "fuzz", ["tar", "rows"]
+    flags = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS"
+    options = [f"-DCMAKE_CXX_FLAGS={flags}", "-DCMAKE_BUILD_TYPE=Debug", f"-DPython_EXECUTABLE={sys.executable}"]
+    subprocess.run(["cmake", "-S", ROOT, "-B", build, *options], check=True, stdout=subprocess.DEVNULL)
+    subprocess.run(["cmake", "--build", build, "--parallel", "2", "--target", *modules], check=True, stdout=sys.stderr)
+    package = build / "site" / "batchline"
+    shutil.rmtree(package, ignore_errors=True)
+    for folder in bl.__path__:  # an editable install has two
+        shutil.copytree(folder, package, dirs_exist_ok=True)
+    for library in build.glob("*.so"):
+        shutil.copy(library, package / "_native")
+    # Python is not linked with either, and the sanitizer must see C++'s `throw` from the start.
+    runtimes = [
+        subprocess.check_output(["c++", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    environment = os.environ | {
+        "LD_PRELOAD": " ".join(runtimes),
+        "ASAN_OPTIONS": "detect_leaks=0",
+        "PYTHONMALLOC": "malloc",
+        "PYTHONPATH": os.pathsep.join([str(package.parent), *sys.path]),
+    }
+    # -S keeps an editable install's import hook from choosing the ordinary build.
+    command = [sys.executable, "-S", __file__, f"--seconds={arguments.seconds}", f"--seed={arguments.seed}"]
+    return subprocess.run(command, env=environment).returncode
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--sanitize", action="store_true")
+    parser.add_argument("--seconds", type=float, default=20)
+    parser.add_argument("--seed", type=int, default=random.randrange(10**9))
+    arguments = parser.parse_args()
+    if arguments.sanitize:
+        sys.exit(run_sanitized(arguments))
+    print(f"seed {arguments.seed}, on {Path(bl.__file__).parent}", flush=True)
+    for name in TARGETS:
+        end = time.monotonic() + arguments.seconds / len(TARGETS)
+        cases = itertools.takewhile(lambda _, end=end: time.monotonic() < end, itertools.count())
+        print("{}: {} refused, {} read".format(name, *run(name, arguments.seed, cases)), flush=True)
+
+
+if __name__ == "__main__":
+    main()

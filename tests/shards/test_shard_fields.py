@@ -1,0 +1,225 @@
+"""Field codecs and ShardWriter, against the webdataset package."""
+
+import gzip
+import io
+import json
+import os
+import pickle
+import struct
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis.extra import numpy as arrays
+from support import same
+from tar_making import archive, member, npy, saved, without_urls
+
+import batchline as bl
+from batchline._formats import codecs
+from batchline._formats.arrays import decode_npy, decode_ten, encode_ten
+from batchline._formats.images import SPECS
+
+# webdataset leaves its files open.
+pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
+
+GOLDEN = Path(__file__).parents[1] / "golden" / "shards"
+PIXELS = (np.arange(60, dtype=np.uint8) * 4).reshape(4, 5, 3)
+
+
+def theirs(urls, *spec):
+    import webdataset
+
+    return without_urls(webdataset.WebDataset(urls, shardshuffle=False).decode(*spec))
+
+
+def ours(urls, **options):
+    shards = bl.Shards(urls, **options)
+    return without_urls(shards.__getitems__(range(len(shards))))
+
+
+def sample(i):
+    return {
+        "__key__": f"dir.v1/é{i}",
+        "cls": i,
+        "txt": f"größe {i}",
+        "json": {"boxes": [1, 2.5, None]},
+        "a.json.gz": [i],
+        "mp": {"n": [i, b"x"]},
+        "npy": np.arange(6.0).reshape(2, 3) + i,
+        "npz": {"u": np.arange(3), "v": np.ones((1, 2), "f2")},
+        "ten": [np.arange(70, dtype="i2"), np.ones((2, 2), "f4")],
+        "pyd": {1, i},
+        "seg.png": PIXELS,
+        "bin": bytes([i]),
+    }
+
+
+@pytest.mark.parametrize("name", ["sample.tgz", "mpdata.tar", "tendata.tar", "testgz.tar", "compressed.tar"])
+def test_webdatasets_own_files_read_as_they_do_there(shared, name):
+    path = str(shared / "data" / "webdataset" / name)
+    assert same(ours(path, decode="rgb8"), theirs(path, "rgb8"))
+
+
+def test_we_read_what_webdataset_writes(tmp_path):
+    import torch
+    import webdataset
+
+    with webdataset.TarWriter(path := str(tmp_path / "a.tar")) as writer:
+        for i in range(3):
+            writer.write(sample(i) | {"pth": torch.arange(3)})
+    assert same(ours(path, allow_pickle=True), theirs(path))
+
+
+@pytest.mark.parametrize("ending", ["tar", "tar.gz", "tar.bz2", "tar.xz"])
+def test_webdataset_reads_what_we_write(tmp_path, ending):
+    with bl.ShardWriter(tmp_path / f"x-%02d.{ending}", max_count=2) as writer:
+        for i in range(3):
+            writer.write(sample(i))
+    found = theirs(str(tmp_path / f"x-{{00..01}}.{ending}"), "rgb8")
+    assert same(found, [dict(sorted(sample(i).items())) for i in range(3)])
+    assert same(found, ours(tmp_path / "x-index.json", decode="rgb8", allow_pickle=True))
+
+
+def test_every_image_spec_equals_webdatasets(tmp_path):
+    from webdataset.autodecode import IMAGE_EXTENSIONS, imagespecs
+
+    assert (set(SPECS), codecs.image_fields.EXTENSIONS) == (set(imagespecs), set(IMAGE_EXTENSIONS))
+    with bl.ShardWriter(tmp_path / "%d.tar") as writer:
+        writer.write({"jpg": PIXELS, "png": PIXELS[..., 0] / 255, "a.png.gz": np.dstack([PIXELS, PIXELS[..., 0]])})
+    for spec in SPECS:
+        assert same(ours(tmp_path / "0.tar", decode=spec), theirs(str(tmp_path / "0.tar"), spec)), spec
+
+
+def test_zstd_shards_and_cbor_fields_come_back(tmp_path):
+    with bl.ShardWriter(tmp_path / "x%d.tar.zst") as writer:
+        writer.write({"cbor": {"a": [1]}, "json": {"n": np.float32(0.5), "v": np.arange(2)}})
+    assert ours(tmp_path) == [{"__key__": "000000000", "cbor": {"a": [1]}, "json": {"n": 0.5, "v": [0, 1]}}]
+
+
+@pytest.mark.filterwarnings("ignore:Stored array in format")
+@given(arrays.arrays(arrays.scalar_dtypes() | arrays.array_dtypes(), arrays.array_shapes(min_dims=0, min_side=0)))
+def test_npy_decodes_as_numpy_does(array):
+    for data in (npy(array), npy(array.T), npy(array, version=(2, 0)), npy(array, version=(3, 0))):
+        found, expected = decode_npy(data), np.load(io.BytesIO(data))
+        assert (found.dtype, found.shape, repr(found)) == (expected.dtype, expected.shape, repr(expected))
+        assert found.flags.writeable
+
+
+def test_ten_holds_what_upstream_cannot_and_either_byte_order():
+    values = [np.array(7, "u4"), np.zeros((0, 2), "f8")]
+    assert same(decode_ten(encode_ten(values)), values)
+    chunks = [struct.pack(">8s8s2q", b"i2", b"", 1, 2), struct.pack(">2h", 1, 2)]
+    data = b"".join(b"~TenBin~" + struct.pack(">q", len(chunk)) + chunk.ljust(64, b"\0") for chunk in chunks)
+    assert same(decode_ten(data), [np.array([1, 2], "i2")])
+
+
+def claiming_npz(size):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as npz:
+        npz.writestr("a.npy", b"")
+        npz.filelist[0].file_size = size
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("field", "data", "message"),
+    [
+        ("pkl", pickle.dumps(1), "allow_pickle"),
+        ("pth", b"", "allow_pickle"),
+        ("pyd.gz", gzip.compress(pickle.dumps(1)), "allow_pickle"),
+        ("npy", npy(np.array([None])), "allow_pickle"),
+        ("npy", npy(np.zeros(9))[:-1], "needs 200 bytes, found 199"),
+        ("npy", npy(np.zeros(9)).replace(b"(9,), }" + b" " * 12, b"(9999999999999,), }"), "needs 80000000000120 bytes"),
+        ("npz", claiming_npz(2**31 - 1), "limit is 1 GiB"),
+        ("ten", encode_ten(np.zeros(9))[:-60], "claims 72 bytes"),
+        ("cls", b"cat", "invalid literal"),
+        ("json", b"[" * 10**5, "recursion"),
+        ("txt", b"\xff", "utf-8"),
+        ("txt.gz", gzip.compress(b"abc")[:-2], "cut off"),
+        ("txt.gz", gzip.compress(bytes(2**21)), "expands past the limit"),
+        ("jpg", b"<html>", "expected an image.*<html>"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_field_that_cannot_be_decoded_is_named(tmp_path, monkeypatch, field, data, message):
+    monkeypatch.setattr(codecs, "MOST_EXPANDED", 2**20)
+    path = saved(tmp_path / "a.tar", archive(member(f"k.{field}", data), member("k.id", b"\xef\xbb\xbf4\r\n")))
+    shards = bl.Shards(path, decode="rgb8")
+    for read in (lambda: shards[0], lambda: shards.__getbatch__([0])):
+        with pytest.raises(bl.FormatError, match=f"field '{field}' of sample 'k' in .*a.tar: .*{message}"):
+            read()
+    assert bl.Shards(path, ["id"])[0] == (4,)
+
+
+def write_golden(folder):
+    with bl.ShardWriter(folder / "x-%02d.tar", max_count=2) as writer:
+        for i in range(3):
+            writer.write({"__key__": f"é{i}", "cls": i, "txt": "t", "json": [i], "ten": np.arange(2, dtype="u1")})
+
+
+def test_writing_is_reproducible_and_stored_shards_still_open(tmp_path):
+    write_golden(tmp_path)
+    assert {file.name: file.read_bytes() for file in tmp_path.iterdir()} == {
+        file.name: file.read_bytes() for file in GOLDEN.iterdir()
+    }
+    expected = {"__key__": "é2", "cls": 2, "json": [2], "ten": [np.arange(2, dtype="u1")], "txt": "t"}
+    assert same(ours(GOLDEN / "x-index.json")[2], expected)
+
+
+def test_shards_stay_within_max_bytes_but_take_any_one_sample(tmp_path):
+    with bl.ShardWriter(tmp_path / "x-%d.tar", max_bytes=30_720) as writer:
+        for size in [9000] * 4 + [50_000, 1]:
+            writer.write({"bin": bytes(size)})
+    listed = json.loads((tmp_path / "x-index.json").read_text())["shardlist"]
+    assert [(shard["nsamples"], shard["filesize"]) for shard in listed] == [
+        (3, 30720),
+        (1, 20480),
+        (1, 61440),
+        (1, 10240),
+    ]
+
+
+def test_only_whole_shards_are_seen_and_a_failed_run_leaves_no_list(tmp_path):
+    write_golden(tmp_path)
+    with pytest.raises(KeyError), bl.ShardWriter(tmp_path / "x-%02d.tar") as writer:
+        writer.write({"cls": 9})
+        assert len(bl.Shards(tmp_path)) == 3
+        raise KeyError
+    assert sorted(os.listdir(tmp_path)) == ["x-00.tar", "x-01.tar"]
+    assert bl.Shards(tmp_path / "x-00.tar")[0]["cls"] == 9
+    with pytest.raises(ValueError, match="closed"):
+        writer.write({"cls": 1})
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"__key__": "first", "txt": ""},
+        {"__key__": "a.b", "txt": ""},
+        {"__key__": "../a", "txt": ""},
+        {"__key__": "__a__/b", "txt": ""},
+        {"__key__": "a"},
+        {"a/b": ""},
+        {"txt": "", "TXT": ""},
+        {"a.txt": "", "cls": 1.5},
+        {"xyz": [1]},
+        {"json": "not JSON"},
+        {"png": PIXELS * 2.0},
+        ("txt", ""),
+    ],
+)
+def test_a_sample_that_would_not_read_back_is_refused_and_leaves_no_trace(tmp_path, bad):
+    with bl.ShardWriter(tmp_path / "%d.tar") as writer:
+        writer.write({"__key__": "first", "cls": 1})
+        with pytest.raises((TypeError, ValueError)):
+            writer.write(bad)
+        writer.write({"__key__": 2, "cls": np.int8(2)})
+    assert ours(tmp_path / "index.json") == [{"__key__": "first", "cls": 1}, {"__key__": "2", "cls": 2}]
+
+
+@pytest.mark.parametrize("pattern", ["x.tar", "%d-%d.tar", "%s.tar", "%d/x.tar", "s3://bucket/%d.tar"])
+def test_a_pattern_needs_one_number_in_a_local_file_name(pattern):
+    with pytest.raises(ValueError, match="pattern"):
+        bl.ShardWriter(pattern)

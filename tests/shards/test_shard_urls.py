@@ -1,0 +1,117 @@
+"""Patterns, shard lists, and what of a URL may be shown."""
+
+import json
+from pathlib import Path
+
+import pytest
+from braceexpand import braceexpand
+from tar_making import numbered, saved
+
+import batchline as bl
+from batchline._storage.places import redact
+from batchline._storage.reading import open_stream
+from batchline._storage.urls import expand, resolve
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("d").mkdir()
+
+
+@pytest.mark.parametrize(
+    "pattern", ["{08..11}", "{9..11}", "{3..1}", "{0..9..4}", "{a..c}", "{a,b{1..2},}x{0,1}", "{}", "{x}", "{-1..1}"]
+)
+def test_braces_expand_as_in_webdataset(pattern):
+    assert expand(f"s-{pattern}.tar") == list(braceexpand(f"s-{pattern}.tar"))
+
+
+@pytest.mark.parametrize("pattern", ["{0..99999999999}", "{0..9999}{0..9999}", "{a," * 50 + "}" * 50])
+def test_a_pattern_past_the_limits_is_refused(pattern):
+    with pytest.raises(ValueError, match="over 10,000,000 names"):
+        expand(pattern)
+
+
+def test_every_way_to_name_shards():
+    for name in ["b.tar", "a.tar", "c[1].tgz", "._a.tar", "a.parquet", "a_stats.json"]:
+        Path("d", name).touch()
+    everything = ["d/a.tar", "d/b.tar", "d/c[1].tgz"]
+    for urls in ["d", Path("d"), "d/*", "**/*.t??", "d/{a,b}.tar::d/c[1].tgz", map(Path, everything), set(everything)]:
+        assert expand(urls) == everything
+    assert expand("http://[::1]/a.tar?x=*::pipe:cat {1..2}") == ["http://[::1]/a.tar?x=*", "pipe:cat 1", "pipe:cat 2"]
+
+
+@pytest.mark.parametrize(
+    ("urls", "kind", "message"),
+    [
+        ("d/*.tar", FileNotFoundError, r"no file matches d/\*.tar"),
+        ("d", FileNotFoundError, "no tar file"),
+        ("d/{0..3}.tar", FileNotFoundError, "d/0.tar"),
+        ([], bl.EmptyError, "no shard"),
+        ("ftp://host/a.tar", ValueError, "use a path"),
+        ("pipe:cat a.tar", ValueError, "Stream.shards"),
+        (3, TypeError, "urls must be"),
+    ],
+)
+def test_urls_that_name_nothing_readable_are_errors(urls, kind, message):
+    with pytest.raises(kind, match=message):
+        bl.Shards(urls)
+
+
+def write_list(path, **spec):
+    Path(path).write_text(json.dumps({"wids_version": 1, **spec}), encoding="utf-8-sig")
+
+
+def test_a_shard_list_resolves_its_parts_and_bases():
+    write_list("d/other.json", shardlist=[{"url": "../o.tar", "nsamples": 4}])
+    parts = [{"base": "s3://b/p", "shardlist": [{"url": "q.tar", "nsamples": 3}]}, {"source_url": "other.json"}]
+    write_list("d/l.json", base="sub", shardlist=[{"url": "a.tar", "nsamples": 2}], datasets=parts)
+    listed = resolve(["first.tar", "d/l.json"])
+    assert (listed.urls, listed.counts) == (["first.tar", "d/sub/a.tar", "s3://b/p/q.tar", "o.tar"], {1: 2, 2: 3, 3: 4})
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        {"shardlist": []},
+        {"shardlist": [{"url": "a.tar"}]},
+        {"shardlist": [{"url": "a.tar", "nsamples": -1}]},
+        {"shardlist": [{"url": "pipe:touch ran", "nsamples": 1}]},
+        {"base": "pipe:touch ran;", "shardlist": [{"url": "a.tar", "nsamples": 1}]},
+        {"datasets": [{"source_url": "l.json"}]},
+        {"wids_version": 2, "shardlist": [{"url": "a.tar", "nsamples": 1}]},
+        {},
+    ],
+)
+def test_a_bad_shard_list_is_named(spec):
+    write_list("l.json", **spec)
+    with pytest.raises(bl.FormatError, match=r"l\.json"):
+        expand("l.json")
+
+
+def test_only_the_caller_can_name_a_command():
+    saved(Path("pipe:touch ran.tar"), numbered(0, 1))
+    write_list("l.json", shardlist=[{"url": "./pipe:touch ran.tar", "nsamples": 1}])
+    assert expand(["*.tar", "l.json", Path("pipe:touch ran.tar")]) == ["./pipe:touch ran.tar"] * 3
+    with pytest.raises(ValueError, match="command"):
+        open_stream("pipe:touch ran")
+
+
+def test_closing_a_pipe_early_ends_its_command():
+    with open_stream("pipe:echo 1; sleep 600 | cat", allow_pipe=True) as reader:
+        assert reader.read(2) == b"1\n"
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("https://me:SECRET@host/a b.tar?sig=SECRET x", "https://host/a b.tar"),
+        ("abfs://box@account.dfs.core.windows.net/a.tar", "abfs://box@account.dfs.core.windows.net/a.tar"),
+        ("pipe:curl 'https://host/a.tar?sig=SECRET' -s", "pipe:curl 'https://host/a.tar' -s"),
+        ("pipe:curl -H 'Authorization: Bearer SECRET' -u me:SECRET", "pipe:curl -H 'Authorization: Bearer ***' -u ***"),
+        ("pipe:AWS_SECRET_ACCESS_KEY=SECRET get --token SECRET", "pipe:AWS_SECRET_ACCESS_KEY=*** get --token ***"),
+        ("what?.tar", "what?.tar"),
+    ],
+)
+def test_secrets_are_left_out_of_names(url, shown):
+    assert redact(url) == shown
