@@ -47,7 +47,7 @@ def pixels(files, mode):
         for found, a, b in zip(errors.values(), ours, theirs, strict=True):
             found.append(np.abs(a.astype(np.int16) - np.asarray(b)).mean())
     for name, found in errors.items():
-        summary = f"{np.mean(found):.2f} on average; {max(found):.2f} in the worst photo"
+        summary = f"{np.mean(found):.3f} on average; {max(found):.2f} in the worst photo"
         report(f"`{name}`, {mode.value}: levels off torchvision", summary, np.mean(found) <= 1.5, "at most 1.5")
 
 

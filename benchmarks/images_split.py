@@ -1,7 +1,7 @@
 """Where one thread's time goes in a random resized crop to 224 with flip, over the photos in $PHOTOS, from memory.
 
-The native code reads a clock between its stages, which itself adds about 2%. "Python" is choosing the boxes.
-Beside it: Pillow on the same boxes, the path for CPUs without AVX2, and the photos as progressive and as large JPEGs.
+The native code reads a clock between its stages. "Python" is choosing the boxes.
+Beside it: Pillow on the same boxes, the path for CPUs without AVX2 or Neon, and the photos as progressive and as large JPEGs.
 """
 
 import io
@@ -69,6 +69,6 @@ if __name__ == "__main__":
         row(f"Time per photo: {stage}", f"{figure(spent / len(files) * 1e6)} µs ({spent / split.sum():.0%})")
     some = files[::10]
     compare("the photos", some)
-    compare("without AVX2", some, portable=True)
+    compare("plain C++", some, portable=True)
     compare("progressive", [saved(data, progressive=True) for data in some])
     compare("12 megapixels", [mosaic(files)] * 4)

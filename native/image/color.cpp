@@ -73,9 +73,12 @@ void remove_ink(const uint8_t* white, int flip, int count, uint8_t* pixels) {
   }
 }
 
-#if defined(__x86_64__)
-
+#ifdef BL_WIDE
 BL_WIDE const uint8_t* upsample_wide(const Upsampling& job, int y, uint8_t* out) { return upsample(job, y, out); }
+#endif
+
+// Below, each factor is split into a whole part and a 16-bit fraction that rounds alike for all 256 inputs.
+#if defined(__x86_64__)
 
 BL_WIDE BL_INLINE __m256i widen(const uint8_t* bytes) {
   return _mm256_cvtepu8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(bytes)));
@@ -86,7 +89,6 @@ BL_WIDE BL_INLINE __m256i green_part(__m256i cb_cr) {
   return _mm256_srai_epi32(_mm256_add_epi32(sum, _mm256_set1_epi32(32768)), 16);
 }
 
-// Each factor is split into a whole part and a fraction that fits 16 bits, and rounds alike for all 256 inputs.
 BL_WIDE void from_ycbcr_wide(const uint8_t* const* in, int count, uint8_t* out) {
   const uint8_t *luma = in[0], *blue = in[1], *red = in[2];
   const __m256i middle = _mm256_set1_epi16(128);
@@ -96,7 +98,8 @@ BL_WIDE void from_ycbcr_wide(const uint8_t* const* in, int count, uint8_t* out) 
     __m256i r = _mm256_add_epi16(_mm256_add_epi16(y, cr), _mm256_mulhrs_epi16(cr, _mm256_set1_epi16(13173)));
     __m256i b = _mm256_add_epi16(_mm256_add_epi16(y, _mm256_add_epi16(cb, cb)),
                                  _mm256_mulhrs_epi16(cb, _mm256_set1_epi16(-7471)));
-    __m256i g = _mm256_packs_epi32(green_part(_mm256_unpacklo_epi16(cb, cr)), green_part(_mm256_unpackhi_epi16(cb, cr)));
+    __m256i g =
+        _mm256_packs_epi32(green_part(_mm256_unpacklo_epi16(cb, cr)), green_part(_mm256_unpackhi_epi16(cb, cr)));
     g = _mm256_add_epi16(_mm256_sub_epi16(y, cr), g);
 
     __m256i rb = _mm256_packus_epi16(r, b), gx = _mm256_packus_epi16(g, _mm256_setzero_si256());
@@ -105,6 +108,28 @@ BL_WIDE void from_ycbcr_wide(const uint8_t* const* in, int count, uint8_t* out) 
     auto* pixels = reinterpret_cast<__m256i*>(out + 4 * i);
     _mm256_storeu_si256(pixels, _mm256_permute2x128_si256(low, high, 0x20));
     _mm256_storeu_si256(pixels + 1, _mm256_permute2x128_si256(low, high, 0x31));
+  }
+}
+
+#elif defined(__aarch64__)
+
+BL_INLINE int16x8_t widen(const uint8_t* bytes, uint8_t zero) {
+  return vreinterpretq_s16_u16(vsubl_u8(vld1_u8(bytes), vdup_n_u8(zero)));
+}
+
+BL_INLINE int16x4_t green_part(int16x4_t cb, int16x4_t cr) {
+  return vrshrn_n_s32(vmlal_n_s16(vmull_n_s16(cb, -22554), cr, 65536 - 46802), 16);
+}
+
+void from_ycbcr_wide(const uint8_t* const* in, int count, uint8_t* out) {
+  const uint8_t *luma = in[0], *blue = in[1], *red = in[2];
+  for (int i = 0; i < count; i += 8) {
+    int16x8_t y = widen(luma + i, 0), cb = widen(blue + i, 128), cr = widen(red + i, 128);
+    int16x8_t g = vcombine_s16(green_part(vget_low_s16(cb), vget_low_s16(cr)),
+                               green_part(vget_high_s16(cb), vget_high_s16(cr)));
+    uint8x8x4_t pixels = {{vqmovun_s16(y + cr + vqrdmulhq_n_s16(cr, 13173)), vqmovun_s16(y - cr + g),
+                           vqmovun_s16(y + cb + cb + vqrdmulhq_n_s16(cb, -7471)), vdup_n_u8(0)}};
+    vst4_u8(out + 4 * i, pixels);
   }
 }
 

@@ -12,10 +12,16 @@
 
 #include "cpu.h"
 
+// A function marked BL_WIDE may be called only where has_wide(). It gives the same bytes as its portable twin.
 #if defined(__x86_64__)
 #include <immintrin.h>
-// A function marked BL_WIDE may be called only where has_wide(). It gives the same bytes as its portable twin.
 #define BL_WIDE __attribute__((target("avx2,bmi,bmi2,popcnt")))
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#define BL_WIDE
+#endif
+
+#ifdef BL_WIDE
 #define BL_PICK(wide, fast, portable) ((wide) ? (fast) : (portable))
 #else
 #define BL_PICK(wide, fast, portable) ((void)(wide), (portable))
@@ -28,7 +34,7 @@ inline bool has_wide() {
   return has_avx2() && __builtin_cpu_supports("bmi") && __builtin_cpu_supports("bmi2") &&
          __builtin_cpu_supports("popcnt");
 #else
-  return false;
+  return true;
 #endif
 }
 

@@ -116,6 +116,55 @@ BL_WIDE void transform_wide(Block* blocks, int count, const Block& steps, uint8_
   }
 }
 
+#elif defined(__aarch64__)
+
+// Four lanes of `pass`, before the shift.
+template <int kShift>
+BL_INLINE void half_pass(const int16x4_t (&in)[8], int32x4_t (&out)[8]) {
+  for (int i = 0; i < 4; ++i) {
+    int32x4_t even = vdupq_n_s32(1 << (kShift - 1)), odd = vmull_n_s16(in[4], kOdd[i][0]);
+    for (int j = 0; j < 4; ++j) even = vmlal_n_s16(even, in[j], kEven[i][j]);
+    for (int j = 1; j < 4; ++j) odd = vmlal_n_s16(odd, in[4 + j], kOdd[i][j]);
+    uint32x4_t a = vreinterpretq_u32_s32(even), b = vreinterpretq_u32_s32(odd);  // signed sums must not wrap
+    out[i] = vreinterpretq_s32_u32(vaddq_u32(a, b));
+    out[7 - i] = vreinterpretq_s32_u32(vsubq_u32(a, b));
+  }
+}
+
+// A pass and a transposition, in place. It shifts by at most 16 bits, and leaves the rest to the caller.
+template <int kShift>
+BL_INLINE void pass_wide(int16x8_t (&lines)[8]) {
+  constexpr int kNow = std::min(kShift, 16);
+  int16x4_t low[8], high[8];
+  int32x4_t low_sums[8], high_sums[8];
+  for (int i = 0; i < 8; ++i) low[i] = vget_low_s16(lines[i]), high[i] = vget_high_s16(lines[i]);
+  half_pass<kShift>(low, low_sums);
+  half_pass<kShift>(high, high_sums);
+  for (int i = 0; i < 8; ++i) lines[i] = vqshrn_high_n_s32(vqshrn_n_s32(low_sums[i], kNow), high_sums[i], kNow);
+  for (int round = 0; round < 3; ++round) {
+    int16x8x2_t zipped[4];
+    for (int i = 0; i < 4; ++i) zipped[i] = vzipq_s16(lines[i], lines[i + 4]);
+    for (int i = 0; i < 8; ++i) lines[i] = zipped[i / 2].val[i % 2];
+  }
+}
+
+void transform_wide(Block* blocks, int count, const Block& steps, uint8_t* out, ptrdiff_t stride) {
+  for (Block* block = blocks; block < blocks + count; ++block, out += 8) {
+    int16x8_t lines[8];
+    for (int i = 0; i < 4; ++i) {
+      uint16x8x2_t values = vld2q_u16(reinterpret_cast<const uint16_t*>(block->at + 16 * i));
+      uint16x8x2_t factors = vld2q_u16(reinterpret_cast<const uint16_t*>(steps.at + 16 * i));
+      for (int j = 0; j < 2; ++j) lines[2 * i + j] = vreinterpretq_s16_u16(vmulq_u16(values.val[j], factors.val[j]));
+    }
+    *block = {};
+    pass_wide<kFirstShift>(lines);
+    pass_wide<kSecondShift>(lines);
+    for (int y = 0; y < 8; ++y) {
+      vst1_u8(out + y * stride, veor_u8(vreinterpret_u8_s8(vqshrn_n_s16(lines[y], kSecondShift - 16)), vdup_n_u8(128)));
+    }
+  }
+}
+
 #endif
 
 }  // namespace

@@ -130,7 +130,7 @@ void read_ac_portable(ScanData& data, const Scan& scan, const Plane& plane, cons
   read_ac(data, scan, plane, codes);
 }
 
-#if defined(__x86_64__)
+#ifdef BL_WIDE
 BL_WIDE void read_ac_wide(ScanData& data, const Scan& scan, const Plane& plane, const Codes& codes) {
   read_ac(data, scan, plane, codes);
 }

@@ -112,10 +112,65 @@ BL_WIDE void down_wide(const uint8_t* const* rows, const int16_t* weights, int c
   }
 }
 
+#elif defined(__aarch64__)
+
+BL_INLINE int16x8_t widen(uint8x8_t bytes) { return vreinterpretq_s16_u16(vmovl_u8(bytes)); }
+
+BL_INLINE uint8x16_t narrow(const int32x4_t (&sums)[4], int32x4_t left_shift) {
+  int16x8_t low = vqmovn_high_s32(vqmovn_s32(vshlq_s32(sums[0], left_shift)), vshlq_s32(sums[1], left_shift));
+  int16x8_t high = vqmovn_high_s32(vqmovn_s32(vshlq_s32(sums[2], left_shift)), vshlq_s32(sums[3], left_shift));
+  return vqmovun_high_s16(vqmovun_s16(low), high);
+}
+
+void across_wide(const Filter& filter, const uint8_t* const* in, uint8_t* const* out) {
+  const uint8x16_t drop_x = {0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, 0, 0, 0, 0};
+  const int32x4_t half = vdupq_n_s32(1 << (filter.shift - 1)), shift = vdupq_n_s32(-filter.shift);
+  const size_t taps = filter.taps, count = filter.starts.size();
+  const int* starts = filter.starts.data();
+  for (int row = 0; row < 2; ++row) {
+    const int16_t* weights = filter.weights(0);
+    const uint8_t* source = in[row];
+    uint8_t* target = out[row];
+    for (size_t i = 0; i < count; i += 4, weights += 4 * taps) {
+      int32x4_t sums[4] = {half, half, half, half};
+      for (size_t t = 0; t < taps; t += 4) {
+        for (size_t j = 0; j < 4; ++j) {
+          uint8x16_t pixels = vld1q_u8(source + 4 * (starts[i + j] + t));
+          int16x8_t a = widen(vget_low_u8(pixels)), b = widen(vget_high_u8(pixels));
+          int16x4_t four = vld1_s16(weights + j * taps + t);
+          sums[j] = vmlal_high_lane_s16(vmlal_lane_s16(sums[j], vget_low_s16(a), four, 0), a, four, 1);
+          sums[j] = vmlal_high_lane_s16(vmlal_lane_s16(sums[j], vget_low_s16(b), four, 2), b, four, 3);
+        }
+      }
+      vst1q_u8(target + 3 * i, vqtbl1q_u8(narrow(sums, shift), drop_x));
+    }
+  }
+}
+
+void down_wide(const uint8_t* const* rows, const int16_t* weights, int count, int shift, int size, uint8_t* out) {
+  if (size < 16) return down(rows, weights, count, shift, size, out);
+  const int32x4_t half = vdupq_n_s32(1 << (shift - 1)), shifts = vdupq_n_s32(-shift);
+  for (int next = 0; next < size; next += 16) {
+    const int at = std::min(next, size - 16);  // the last round overlaps the one before
+    int32x4_t sums[4] = {half, half, half, half};
+    for (int t = 0; t < count; ++t) {
+      uint8x16_t bytes = vld1q_u8(rows[t] + at);
+      int16x8_t values[2] = {widen(vget_low_u8(bytes)), widen(vget_high_u8(bytes))};
+      for (int j = 0; j < 2; ++j) {
+        sums[2 * j] = vmlal_n_s16(sums[2 * j], vget_low_s16(values[j]), weights[t]);
+        sums[2 * j + 1] = vmlal_high_n_s16(sums[2 * j + 1], values[j], weights[t]);
+      }
+    }
+    vst1q_u8(out + at, narrow(sums, shifts));
+  }
+}
+
+#endif
+
+#ifdef BL_WIDE
 BL_WIDE void to_planes_wide(const uint8_t* rgb, int count, uint8_t* out, size_t plane) {
   separate(rgb, count, out, out + plane, out + 2 * plane);
 }
-
 #endif
 
 }  // namespace

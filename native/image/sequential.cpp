@@ -94,7 +94,7 @@ void read_portable(Walk& walk, int count) {
   read_mcus<kKeep>(walk, count);
 }
 
-#if defined(__x86_64__)
+#ifdef BL_WIDE
 template <bool kKeep>
 BL_WIDE void read_wide(Walk& walk, int count) {
   read_mcus<kKeep>(walk, count);

@@ -1,4 +1,4 @@
-"""The native decoder gives Pillow's pixels exactly, for every region, with and without AVX2."""
+"""The native decoder gives Pillow's pixels exactly, for every region, with and without vector instructions."""
 
 import numpy as np
 import pytest

@@ -26,6 +26,6 @@ def render(
 ) -> list[float]:
     """Decode, crop, resize and mirror each job into its row of `out`, with the GIL released.
 
-    `portable` does without AVX2. With `timed`, the result is the seconds spent on headers and tables, entropy
+    `portable` does without AVX2 and Neon. With `timed`, the result is the seconds spent on headers and tables, entropy
     decoding, the inverse DCT, colour, and resizing.
     """
