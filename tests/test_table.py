@@ -83,6 +83,19 @@ def test_every_kind_of_column_gives_batches_equal_to_its_collated_rows():
     assert repr(batch) == repr(collated)
 
 
+def test_strings_as_polars_gives_them_are_read():
+    views = pa.array(["u", "v"], pa.string_view())
+    columns = {
+        "text": views,
+        "category": pa.DictionaryArray.from_arrays([1, None], views),
+        "words": pa.LargeListArray.from_arrays([0, 2, 2], views),
+    }
+    assert list(bl.Table(pa.table(columns))) == [
+        {"text": "u", "category": "v", "words": ["u", "v"]},
+        {"text": "v", "category": None, "words": []},
+    ]
+
+
 def test_ragged_lists_are_arrays_that_the_reader_may_change():
     table = bl.Table(pa.table({"ids": pa.array([[1], [], [2, 3]], pa.list_(pa.int32())), "pair": [[1, 2]] * 3}))
     table[2]["ids"][:] = table[2]["pair"][:] = 0

@@ -21,7 +21,7 @@ arrow_csv = require("pyarrow.csv", "table")
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?|summe:?|gesamt:?", re.IGNORECASE)
 
 
-def read_csv_cells(path: str) -> tuple[dict[str, Any], str]:
+def _read_cells(path: str) -> tuple[dict[str, Any], str]:
     """A file's columns, all as text, and its delimiter."""
     data = read_text(path)
     layout = find_layout(path, data)
@@ -44,7 +44,7 @@ def read_csv_cells(path: str) -> tuple[dict[str, Any], str]:
 
 def read_csv(path: str, wanted: Collection[str] | None, numbers: Collection[str]) -> Any:
     """An Arrow table. Only the `wanted` columns are given a type, and those in `numbers` must be numbers."""
-    columns, delimiter = read_csv_cells(path)
+    columns, delimiter = _read_cells(path)
     cells = Cells(path, list(columns.values()), delimiter)
     return pa.table(
         {

@@ -22,7 +22,10 @@ class Objects:
         self.array = array
 
     def take(self, rows: NDArray[np.int64]) -> list[Any]:
-        return self.array.take(rows).to_pylist()
+        try:
+            return self.array.take(rows).to_pylist()
+        except pa.ArrowNotImplementedError:  # string views inside lists, for one
+            return [self.array[row].as_py() for row in rows.tolist()]
 
 
 class Ragged:
@@ -119,8 +122,10 @@ def _plain(array: Any) -> Any:
     """In one piece, and with Arrow's many ways to store one kind of value brought down to one."""
     kind = array.type
     if pa.types.is_dictionary(kind):
-        text = pa.types.is_string(kind.value_type)
-        return _plain(array.cast(pa.large_string() if text else kind.value_type))
+        # Not a cast, which Arrow lacks for the string views that Polars gives.
+        chunks = array.chunks if isinstance(array, pa.ChunkedArray) else [array]
+        decoded = [_plain(chunk.dictionary).take(chunk.indices) for chunk in chunks]
+        return _joined(pa.chunked_array(decoded)) if decoded else _plain(pa.array([], kind.value_type))
     if pa.types.is_string(kind) or pa.types.is_string_view(kind):
         array = array.cast(pa.large_string())
     elif pa.types.is_binary(kind) or pa.types.is_binary_view(kind):
