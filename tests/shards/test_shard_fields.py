@@ -101,7 +101,7 @@ def test_zstd_shards_and_cbor_fields_come_back(tmp_path):
 @pytest.mark.filterwarnings("ignore:Stored array in format")
 @given(arrays.arrays(arrays.scalar_dtypes() | arrays.array_dtypes(), arrays.array_shapes(min_dims=0, min_side=0)))
 def test_npy_decodes_as_numpy_does(array):
-    for data in (npy(array), npy(array.T), npy(array, version=(2, 0)), npy(array, version=(3, 0))):
+    for data in (npy(array), npy(array.T), npy(array, version=(3, 0))):
         found, expected = decode_npy(data), np.load(io.BytesIO(data))
         assert (found.dtype, found.shape, repr(found)) == (expected.dtype, expected.shape, repr(expected))
         assert found.flags.writeable

@@ -214,7 +214,7 @@ def test_shuffle_keeps_few_compressed_shards_open_also_through_views(tmp_path):
     plain = bl.Shards(write(tmp_path / "plain", [4] * 3), ["cls"])
     packed = bl.Shards(write(tmp_path / "packed", [8] * 40, "tgz", gzip.compress), ["cls"])
     jumbled = bl.Subset(packed, np.random.default_rng(0).permutation(320))
-    assert bl.DataLoader(plain, shuffle=True).state_dict()["order"]["kind"] == "random"
+    assert bl.DataLoader(plain, shuffle=True).state_dict()["order"]["sampler"]["kind"] == "random"
     views = [
         packed,
         jumbled,
@@ -223,7 +223,7 @@ def test_shuffle_keeps_few_compressed_shards_open_also_through_views(tmp_path):
     ]
     for dataset in [*views, bl.Concat([(0,)] * 5, packed)]:
         loader = bl.DataLoader(dataset, 32, shuffle=True, seed=0)
-        assert loader.state_dict()["order"]["kind"] == "shard"
+        assert loader.state_dict()["order"]["sampler"]["kind"] == "shard"
         batches = [batch for (batch,) in loader]
         assert len(set(batches[0] // 8)) <= 20
         assert sorted(np.concatenate(batches)) == sorted(dataset[i][0] for i in range(len(dataset)))
