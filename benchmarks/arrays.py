@@ -50,6 +50,7 @@ def peak(): return next(int(line.split()[1]) for line in open("/proc/self/status
 class Billion:
     def __len__(self): return 10**9
     def __getitem__(self, index): return index
+bl.DataLoader
 memory, start = peak(), time.perf_counter()
 loader = bl.DataLoader(Billion(), 256, shuffle=True)
 next(iter(loader))

@@ -7,9 +7,10 @@ batch. Memory is the proportional set size of the whole process tree, taken in t
 import sys
 import time
 
+import numpy as np
 import psutil
 import torch
-from harness import figure, medians, row, seconds
+from harness import fashion_mnist, figure, medians, row, seconds
 
 import batchline as bl
 
@@ -26,8 +27,8 @@ class Ready(torch.utils.data.Dataset):
 
 
 class Small(Ready):
-    def __init__(self, length):
-        self.length, self.images = length, torch.rand(length, 28, 28)
+    def __init__(self, length, kind=np.asarray):
+        self.length, self.images = length, kind(fashion_mnist()[0][:length].astype(np.float32))
 
     def __getitem__(self, index):
         return {"image": self.images[index], "label": index % 10}
@@ -50,7 +51,7 @@ def epoch_rate(loader):
 
 
 def compare(work, dataset, target):
-    with bl.DataLoader(dataset, 64, True, num_workers=2) as ours:
+    with bl.DataLoader(dataset, 64, True, num_workers=2, output="torch") as ours:
         runs = {w: epoch_rate(torch.utils.data.DataLoader(dataset, 64, True, num_workers=w)) for w in (0, 2)}
         found = medians({"ours": epoch_rate(ours), **runs})
     print({name: figure(value) for name, value in found.items()}, file=sys.stderr)
@@ -82,7 +83,8 @@ def memory_by_epoch(dataset, **arguments):
 
 if __name__ == "__main__":
     compare("ready 3 × 224 × 224 `float32` tensors", Ready(3200), "3 ×")
-    compare("dicts of a 28 × 28 `float32` image and a label", Small(60_000), "1.5 ×")
+    compare("dicts of a 28 × 28 `float32` array and a label", Small(60_000), "1.5 ×")
+    compare("the same with a tensor for the array", Small(60_000, torch.from_numpy), "1.5 ×")
     compare("samples that spend their time in Python", PurePython(3200), "1 ×")
     small = Small(6400)
     found = medians(

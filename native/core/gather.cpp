@@ -3,7 +3,7 @@
 #include <cstring>
 #include <vector>
 
-#include "cpu.h"
+#include "copy.h"
 #include "gather.h"
 #include "nogil.h"
 
@@ -30,27 +30,12 @@ void copy_tiny(const Field& field, const int64_t* rows, size_t count, char* out)
   for (size_t i = 0; i < count; ++i) memcpy(out + i * Bytes, data + rows[i] * stride, Bytes);
 }
 
-// The rows are scattered, so the hardware cannot see the next one coming: ask for it some cache misses ahead.
 BL_INLINE void copy_rows(const Field& field, const int64_t* rows, size_t count, char* out) {
   const char* data = field.data;
   const npy_intp stride = field.strides[0];
-  const size_t row = field.row;
-  const size_t ahead = std::clamp<size_t>(4096 / row, 1, 32);
-  for (size_t i = 0; i < count; ++i, out += row) {
-    const char* from = data + rows[i] * stride;
-    const char* next = data + rows[std::min(i + ahead, count - 1)] * stride;
-    __builtin_prefetch(next);
-    if (row < 64 || row > 4096) {
-      memcpy(out, from, row);
-      continue;
-    }
-    for (size_t at = 0; at + 64 < row; at += 64) {
-      __builtin_prefetch(next + at + 64);
-      memcpy(out + at, from + at, 64);
-    }
-    __builtin_prefetch(next + row - 1);
-    memcpy(out + row - 64, from + row - 64, 64);
-  }
+  const size_t row = field.row, ahead = rows_ahead(row);
+  for (size_t i = 0; i < count; ++i)
+    copy_row(out + i * row, data + rows[i] * stride, data + rows[std::min(i + ahead, count - 1)] * stride, row);
 }
 
 BL_AVX2 void copy_rows_avx2(const Field& field, const int64_t* rows, size_t count, char* out) {

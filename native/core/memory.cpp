@@ -102,6 +102,10 @@ nb::object empty(int ndim, const npy_intp* shape, PyArray_Descr* dtype) {
 
 void bind_memory(nb::module_& m) {
   m.def("empty", &empty_from_python, nb::arg("shape"), nb::arg("dtype"));
+  m.def("address_of", [](nb::handle array) {
+    if (!PyArray_Check(array.ptr())) throw nb::type_error("expected a NumPy array");
+    return reinterpret_cast<uintptr_t>(PyArray_DATA(array_of(array)));
+  });
   m.def("free_idle_memory", [] { trim(0, 0); });
   m.def(
       "swap_allocator",

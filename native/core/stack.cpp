@@ -3,6 +3,7 @@
 #include <cstring>
 #include <vector>
 
+#include "copy.h"
 #include "core.h"
 #include "nogil.h"
 
@@ -42,7 +43,8 @@ nb::object stack(nb::handle sequence) {
   char* out = PyArray_BYTES(array_of(result));
   {
     NoGil nogil(bytes * count >= kWorthReleasing);
-    for (size_t i = 0; i < count; ++i) memcpy(out + i * bytes, sources[i], bytes);
+    const size_t ahead = rows_ahead(bytes);
+    for (size_t i = 0; i < count; ++i) copy_row(out + i * bytes, sources[i], sources[std::min(i + ahead, count - 1)], bytes);
   }
   return result;
 }

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from batchline._native.core import mix
+from batchline._native.core import mix, mix_each
 
 # All three are Mersenne twisters, so one seed would give them the same numbers.
 _PYTHON, _NUMPY, _TORCH = 3, 4, 5
+_TWISTER_PAIRS = np.arange(312)
 
 GlobalState = tuple[Any, Any, Any]
 
@@ -25,9 +26,22 @@ def default_generator() -> Any:
 def seed_globals(key: int) -> None:
     """Seed all three from one key. PyTorch is seeded only if it has been imported, and only on the CPU."""
     random.seed(mix(key, _PYTHON))
-    np.random.seed(divmod(mix(key, _NUMPY), 2**32))
+    _seed_numpy(mix(key, _NUMPY))
     if (generator := default_generator()) is not None:
         generator.manual_seed(mix(key, _TORCH))
+
+
+def _seed_numpy(key: int) -> None:
+    """From all 64 bits, which `numpy.random.seed` takes several times as long to do."""
+    bits = np.random.get_bit_generator()
+    state = mix_each(key, _TWISTER_PAIRS).view(np.uint32)
+    if (words := _twister_words(bits)) is not None:
+        words[:-1], words[-1] = state, len(state)
+        np.random.set_bit_generator(bits)  # forgets a waiting normal value
+    elif type(bits) is np.random.MT19937:
+        np.random.set_state(("MT19937", state, len(state), 0, 0.0))
+    else:
+        np.random.seed(key)
 
 
 def get_globals() -> GlobalState:

@@ -11,12 +11,11 @@ from batchline._loader.cursor import Mark, Progress
 from batchline._loader.job import BatchJob
 from batchline._loader.options import Batching, Placement
 from batchline._loader.state import State, brief, check_order
-from batchline._order.basic import SequentialSampler
+from batchline._order.basic import RandomSampler, SequentialSampler
 from batchline._order.deal import Deal
 from batchline._order.foreign import nested
 from batchline._order.plan import Plan, Task, is_computed, set_sampler_epoch
 from batchline._sources.protocol import parts
-from batchline._sources.shuffle import shuffler
 from batchline._workers.staff import Shift
 
 
@@ -25,6 +24,7 @@ class IndexedFeed:
         self.job, self.dataset, self.user_code = job, job.dataset, job.user_code
         self._batching, self._ranks = batching, ranks
         self._foreign = batching.sampler is not None and not is_computed(batching.sampler, batching.batched)
+        self._sharded = any(hasattr(type(part), "counts") for part in parts(self.dataset))
         self._saved: Any = None  # the sampler's fingerprint in a loaded state
         self._planned: tuple[Any, Plan] | None = None
         self._epoch: int | None = None  # the one that the sampler was last set to
@@ -47,8 +47,12 @@ class IndexedFeed:
         batching = self._batching
         saved = saved if isinstance(saved, dict) else None
         sampler = batching.sampler
-        if sampler is None:
-            sampler = shuffler(self.dataset, saved) if batching.shuffle else SequentialSampler(length or 0)
+        if batching.shuffle and self._sharded:
+            from batchline._sources.shuffle import shuffler
+
+            sampler = shuffler(self.dataset, saved)
+        elif sampler is None:
+            sampler = (RandomSampler if batching.shuffle else SequentialSampler)(length or 0)
         own_share = (0, 1)
         if ranks.world_size > 1 and self._presplit():
             own_share, ranks = (ranks.rank, ranks.world_size), Ranks()
@@ -141,11 +145,7 @@ class IndexedFeed:
         # Running a foreign sampler early could change it, and threads have one dataset, in one epoch at a time.
         can_guess = not self._foreign and not (shift.crew.backend == "threads" and self.job.epoch_hooks)
         results = shift.run(self._tasks(plan, here), self._tasks(plan, next_epoch) if can_guess else ())
-        if (
-            self._foreign
-            or shift.crew.backend == "ray"
-            or not any(hasattr(type(p), "counts") for p in parts(self.dataset))
-        ):
+        if self._foreign or not self._sharded or shift.crew.backend == "ray":
             return results
         from batchline._sources.shard_ahead import look_ahead
 

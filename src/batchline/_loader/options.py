@@ -148,7 +148,11 @@ def checked_crew(
 def settled(crew: Crew, ranks: Ranks, user_code: bool, off_thread: bool) -> Crew:
     """The crew for one pass. `off_thread` says that loading must not run in the caller's thread."""
     count = crew.count
-    if count < 0:
+    if count < 0 and crew.backend == "ray":
+        from batchline._workers.actor_cluster import share_of_cluster
+
+        count = share_of_cluster(ranks.world_size)
+    elif count < 0:
         from batchline._workers.cores import share_of_cores
 
         count = share_of_cores()

@@ -5,7 +5,7 @@ import traceback
 from typing import Any
 
 from batchline._errors import WorkerError
-from batchline._workers.pickling import dumps
+from batchline._workers.pickling import Pickler
 
 
 class WorkerTraceback(Exception):
@@ -23,7 +23,7 @@ class Failure:
     def __reduce__(self) -> tuple[Any, ...]:
         error = self.error
         try:
-            pickled = dumps((error, error.args))
+            pickled = Pickler()((error, error.args))
         except Exception:
             pickled = b""
         return _arrive, (pickled, _summary(error), _notes(error), "".join(traceback.format_exception(error)))

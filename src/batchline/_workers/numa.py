@@ -4,7 +4,6 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 from batchline._errors import WorkerError, choice, integer
@@ -53,11 +52,13 @@ class Binding(NamedTuple):
         bind_memory(self.nodes, self.interleave)
 
 
-def read_topology(root: Path = Path("/sys/devices/system/node")) -> Topology:
+def read_topology(root: str = "/sys/devices/system/node") -> Topology:
     """Each node's cores, of those that this process may use."""
+    from pathlib import Path
+
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
     found = {}
-    for folder in root.glob("node[0-9]*"):
+    for folder in Path(root).glob("node[0-9]*"):
         spans = [part.partition("-") for part in (folder / "cpulist").read_text().strip().split(",") if part]
         cores = frozenset(core for a, _, b in spans for core in range(int(a), int(b or a) + 1) if core in allowed)
         if cores:

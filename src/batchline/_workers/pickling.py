@@ -1,6 +1,7 @@
 """Pickling that lets lambdas and local classes cross between processes, and brings classes back as themselves."""
 
 import contextlib
+import copyreg
 import functools
 import io
 import pickle
@@ -17,40 +18,66 @@ from batchline._collate.tree import is_tensor
 _copies: dict[int, type] = {}
 
 
-class Pickler(pickle.Pickler):
-    """For tasks and results. Arrays arrive writable, and tensors go as their bytes."""
+class Pickler:
+    """For tasks and results. Arrays arrive writable, and tensors go as their bytes. It is for one thread."""
 
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+    def __init__(self) -> None:
+        self._file = io.BytesIO()
+        self._table: dict[type, Any] = {**copyreg.dispatch_table, np.ndarray: self._array, np.memmap: self._array}
+        self._quick = pickle.Pickler(self._file, pickle.HIGHEST_PROTOCOL)
+        self._quick.dispatch_table = self._table
+        self._modules = 0
 
-    def reducer_override(self, value: Any) -> Any:
-        kind = type(value)
-        if kind is types.FunctionType:
-            return NotImplemented if _importable(value) else (pickle.loads, (_by_value(value),))
-        if (kind is np.ndarray or kind is np.memmap) and not value.dtype.hasobject and value.nbytes:
-            return self.reduce_array(value)
-        if is_tensor(value) and is_plain_tensor(value) and not vars(value) and value.numel():
-            return _tensor, (raw_view(value), value.dtype)
-        if isinstance(value, type) and not _importable(value):
-            return _class, _class_reference(value)
-        return NotImplemented
+    def __call__(self, value: Any) -> bytes:
+        if self._modules != len(sys.modules):
+            self._modules = len(sys.modules)
+            self._table.update(copyreg.dispatch_table)
+            if tensor := getattr(sys.modules.get("torch"), "Tensor", None):
+                self._table[tensor] = self._tensor
+        with contextlib.suppress(pickle.PicklingError, AttributeError):
+            pickled = self._with(self._quick, value)
+            if b"_main__" not in pickled:
+                return pickled
+        careful = _Careful(self._file, pickle.HIGHEST_PROTOCOL)
+        careful.dispatch_table = self._table
+        return self._with(careful, value)
+
+    def _with(self, pickler: pickle.Pickler, value: Any) -> bytes:
+        try:
+            pickler.dump(value)
+            return self._file.getvalue()
+        finally:
+            pickler.clear_memo()
+            self._file.seek(0)
+            self._file.truncate()
+
+    def _array(self, array: Any) -> Any:
+        if array.dtype.hasobject or not array.nbytes:
+            return np.asarray(array).__reduce__()
+        return self.reduce_array(array)
 
     def reduce_array(self, array: Any) -> tuple[Any, ...]:
-        return _array, (bytearray(array.tobytes()), short_dtype(array.dtype), array.shape)
+        return np.ndarray, (array.shape, short_dtype(array.dtype), bytearray(array.tobytes()))
+
+    def _tensor(self, tensor: Any) -> Any:
+        if not is_plain_tensor(tensor) or vars(tensor) or not tensor.numel():
+            return tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        return _tensor, (raw_view(tensor), tensor.dtype)
 
 
-def dumps(value: Any) -> bytes:
-    file = io.BytesIO()
-    Pickler(file).dump(value)
-    return file.getvalue()
+class _Careful(pickle.Pickler):
+    """Also takes the classes and functions that the other side cannot import."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type) and not _importable(value):
+            return _class, _class_reference(value)
+        if type(value) is types.FunctionType and not _importable(value):
+            return pickle.loads, (_by_value(value),)
+        return NotImplemented
 
 
 def short_dtype(dtype: "np.dtype[Any]") -> Any:
     return dtype.char if dtype.isbuiltin == 1 and dtype.kind in "biufc" else dtype
-
-
-def _array(data: bytearray, dtype: Any, shape: tuple[int, ...]) -> Any:
-    return np.ndarray(shape, dtype, data)
 
 
 def _tensor(array: Any, dtype: Any) -> Any:
@@ -65,7 +92,6 @@ def _by_name(module: str, name: str) -> Any:
     return found
 
 
-@functools.lru_cache(256)
 def _importable(value: Any) -> bool:
     if value.__module__ in ("__main__", "__mp_main__") and isinstance(value, type):
         return False  # the other side's main module may be a notebook's, or have this under its guard
@@ -111,12 +137,13 @@ def _class(address: int, module: str, name: str, copy: bytes) -> type:
 class Parcel:
     """Carries a job to a new process. A fork inherits it; otherwise it is pickled, and opened when the worker is ready."""
 
-    def __init__(self, content: Any, pickled: bytes | None = None) -> None:
-        self._content, self._pickled = content, pickled
+    def __init__(self, content: Any, pickled: bytes | None = None, *, near: bool = True) -> None:
+        """`near` says that the process is on this machine, and so can share memory."""
+        self._content, self._pickled, self._near = content, pickled, near
 
     def __reduce__(self) -> tuple[Any, ...]:
         try:
-            return Parcel, (None, _pack(self._content))
+            return Parcel, (None, _pack(self._content, self._near))
         except Exception as error:
             try:  # what the main module defines may refer to globals that only importing it again can make
                 return Parcel, (None, pickle.dumps((self._content, {}), pickle.HIGHEST_PROTOCOL))
@@ -132,7 +159,7 @@ class Parcel:
         return self._content
 
 
-def _pack(content: Any) -> bytes:
+def _pack(content: Any, near: bool) -> bytes:
     from multiprocessing.reduction import ForkingPickler
 
     import cloudpickle
@@ -143,7 +170,7 @@ def _pack(content: Any) -> bytes:
         def reducer_override(self, value: Any) -> Any:
             if isinstance(value, type) and not _importable(value):
                 classes[id(value)] = value
-            if _shared(value):
+            if near and _shared(value):
                 return pickle.loads, (bytes(ForkingPickler.dumps(value)),)
             return super().reducer_override(value)
 

@@ -20,7 +20,7 @@ from batchline._workers.child import STARTING, serve
 from batchline._workers.failure import Failure
 from batchline._workers.libraries import thread_pools
 from batchline._workers.numa import Binding, bindings
-from batchline._workers.pickling import Parcel, dumps
+from batchline._workers.pickling import Parcel, Pickler
 from batchline._workers.protocol import Crew, Job, Ticket
 from batchline._workers.slots import Slots, progress_cells
 from batchline._workers.transport import HELD_RESULT, MESSAGE, RELEASED, STOP, TASK, read, send
@@ -103,6 +103,7 @@ class ProcessPool:
         self._bindings = bindings(crew.numa, crew.count)
         self._failed_starts = [0] * crew.count
         self._turn = 0
+        self._pickle = Pickler()
         self._children: dict[int, _Child] = {}
         self._watch = select.poll()
         self._watched: dict[int, int] = {}
@@ -130,7 +131,7 @@ class ProcessPool:
             number = min(turns, key=lambda n: len(children[n].sent) + len(children[n].waiting))
             self._turn = number + 1
         try:
-            self._children[number].waiting.append(_Order(ticket, dumps(ticket.task)))
+            self._children[number].waiting.append(_Order(ticket, self._pickle(ticket.task)))
         except Exception as error:
             error.add_note(f"while pickling {self._job.describe(ticket.task, -1)} to send it to a worker")
             ticket.finish(Failure(error))

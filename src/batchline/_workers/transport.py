@@ -1,6 +1,5 @@
 """A result's way through a slot: built there by the worker, and viewed there by the consumer."""
 
-import io
 import os
 import pickle
 import struct
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from batchline._native.core import empty
+from batchline._native.core import address_of, empty
 from batchline._native.process import Mapping
 from batchline._workers.pickling import Pickler, short_dtype
 from batchline._workers.slots import SlotFile, Slots, leased
@@ -30,11 +29,12 @@ def send(fd: int, kind: int, slot: int = 0, start: int = 0, stop: int = 0) -> No
     os.write(fd, MESSAGE.pack(kind, slot, start, stop))
 
 
-class Writer:
+class Writer(Pickler):
     """A worker's side. Between `begin` and `end`, `allocate` hands out the slot's memory from its start."""
 
     def __init__(self, file: SlotFile) -> None:
-        self._file = file
+        super().__init__()
+        self._slots = file
         self._populated: dict[int, tuple[Mapping, int]] = {}
         self._ended: deque[int] = deque()
         self._leases: Counter[int] = Counter()
@@ -46,7 +46,7 @@ class Writer:
 
     def allocate(self, size: int) -> NDArray[np.uint8]:
         slot, start = self._slot, self._used
-        mapping = self._file.mapping(slot, start + size)
+        mapping = self._slots.mapping(slot, start + size)
         self._used = start + size + -size % 64
         known, populated = self._populated.pop(slot, (None, 0))
         populated = populated if known is mapping else start
@@ -58,10 +58,10 @@ class Writer:
             self._leases[slot] += 1
         return self._views[-1][1][start : start + size]
 
-    def offset_of(self, array: NDArray[Any]) -> int:
+    def _offset_of(self, array: NDArray[Any]) -> int:
         """Where the array's bytes are in the slot, after copying them there if need be."""
         if array.flags.c_contiguous:
-            address = array.ctypes.data
+            address = address_of(array)
             for base, view in self._views:
                 if 0 <= address - base < len(view):
                     return address - base
@@ -70,10 +70,9 @@ class Writer:
         return start
 
     def write(self, result: Any) -> tuple[int, int]:
-        file = io.BytesIO()
-        _SlotPickler(file, self).dump(result)
-        start, size = self._used, file.tell()
-        self.allocate(size).data[:] = file.getbuffer()
+        pickled = self(result)
+        start, size = self._used, len(pickled)
+        self.allocate(size).data[:] = pickled
         return start, start + size
 
     def end(self) -> tuple[bool, list[int]]:
@@ -89,19 +88,13 @@ class Writer:
         if len(self._populated) > _MOST_MAPPED:
             oldest = next(iter(self._populated))
             del self._populated[oldest]
-            self._file.unmap(oldest)
+            self._slots.unmap(oldest)
         return self._slot in self._leases, [slot for slot in released if slot != self._slot]
-
-
-class _SlotPickler(Pickler):
-    def __init__(self, file: io.BytesIO, writer: Writer) -> None:
-        super().__init__(file)
-        self._writer = writer
 
     def reduce_array(self, array: Any) -> tuple[Any, ...]:
         if array.nbytes < _INLINE_BELOW:
             return super().reduce_array(array)
-        return _array_in_slot, (self._writer.offset_of(array), short_dtype(array.dtype), array.shape)
+        return _array_in_slot, (self._offset_of(array), short_dtype(array.dtype), array.shape)
 
 
 class _Reading(threading.local):
