@@ -1,0 +1,258 @@
+"""The stages that decide which items come, and in what order. Their use of keys is part of the stored order."""
+
+import os
+from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from itertools import accumulate, chain, count, islice
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from batchline._context.running import running
+from batchline._errors import EmptyError
+from batchline._native.core import mix, permute
+from batchline._stream.node import Flow, Node, Stage
+from batchline._stream.run import OwnGlobals, Run, RunScope, hashes
+
+_SHUFFLE, _MIX, _BY_NODE, _BY_WORKER = range(1, 5)
+_NONE: Any = object()
+
+
+class Seed:
+    """The seed given, else the loader's, else 0 where ranks must agree, else one drawn when the stage was made."""
+
+    def __init__(self, given: int | None) -> None:
+        self.given = given
+        self._drawn = int.from_bytes(os.urandom(8))
+
+    def __call__(self, run: Run) -> int:
+        if self.given is not None:
+            return self.given
+        return run.seed if run.seed is not None else 0 if run.sharers > 1 else self._drawn
+
+
+class Shuffle(Stage):
+    def __init__(self, before: Node, buffer: int, seed: int | None, vary: bool) -> None:
+        super().__init__(before)
+        self._buffer, self._seed, self._vary = buffer, Seed(seed), vary
+        self.label = f"shuffle({buffer}, {seed}, {vary})"
+
+    def flow(self, run: Run) -> Flow:
+        key = self.key(run, self._seed(run), _SHUFFLE, self._vary)
+        with self.items(run) as items:
+            held = list(islice(items, self._buffer))
+            if len(held) == self._buffer:
+                size = np.uint64(self._buffer)
+                for place in chain.from_iterable((block % size).tolist() for block in hashes(key)):
+                    yield held[place]
+                    if (item := next(items, _NONE)) is _NONE:
+                        del held[place]
+                        break
+                    held[place] = item
+        if held:
+            order = permute(np.arange(len(held), dtype=np.int64), len(held), mix(key, _SHUFFLE))
+            held = [held[place] for place in order.tolist()]
+        while held:
+            yield held.pop()
+
+
+class _Split(Stage):
+    def share(self, run: Run, first: int, step: int, purpose: int) -> Flow:
+        with self.items(run) as items:
+            mine = islice(items, first, None, step)
+            if run.seed is None or not self.before.user_code:
+                yield from mine
+            else:
+                yield from _agreed(mine, run, self.before.key(run, run.seed, purpose))
+
+
+def _agreed(items: Iterator[Any], run: Run, key: int) -> Flow:
+    """The items, made with random numbers that do not depend on what later stages draw, since all sharers must agree.
+
+    Changing the global generators is slow, so items that come quickly are taken together.
+    """
+    own_globals, scope = OwnGlobals(key if run.seeded else None), RunScope(run, key)
+    more = True
+    while more:
+        taken, failure, more = [], None, False
+        outer, running.scope = running.scope, scope
+        try:
+            with own_globals:
+                deadline = perf_counter() + 0.001 * run.seeded
+                for item in items:
+                    taken.append(item)
+                    if more := len(taken) == 256 or perf_counter() >= deadline:
+                        break
+        except Exception as error:
+            failure = error
+        finally:
+            running.scope = outer
+        yield from taken
+        if failure is not None:
+            raise failure
+
+
+class SplitByNode(_Split):
+    label = "split_by_node"
+
+    def __init__(self, before: Node) -> None:
+        super().__init__(before)
+        self.by_node = True
+
+    def length(self, run: Run) -> int | None:
+        total = self.before.length(replace(run, sharers=run.world_size))
+        return None if total is None else len(range(run.rank, total, run.world_size))
+
+    def flow(self, run: Run) -> Flow:
+        if run.sharers > 1:
+            raise ValueError(
+                "split_by_node() is used within a dataset that is itself split over the ranks, which would lose most "
+                "of the data: give the loader presplit=True"
+            )
+        return self.share(replace(run, sharers=run.world_size), run.rank, run.world_size, _BY_NODE)
+
+
+class SplitByWorker(_Split):
+    label = "split_by_worker"
+
+    def __init__(self, before: Node) -> None:
+        super().__init__(before)
+        self.by_worker = True
+
+    def length_from(self, count: int, run: Run) -> int:
+        return len(range(run.worker, count, run.workers))
+
+    def flow(self, run: Run) -> Flow:
+        return self.share(run, run.worker, run.workers, _BY_WORKER)
+
+
+class SingleNodeOnly(Stage):
+    def flow(self, run: Run) -> Flow:
+        if run.world_size > 1:
+            raise ValueError(
+                f"the stream is marked single_node_only(), but this is rank {run.rank} of {run.world_size}: "
+                "use split_by_node() in its place to give each rank its share"
+            )
+        return self.before.flow(run)
+
+
+class CheckEmpty(Stage):
+    def __init__(self, before: Node, message: str | None) -> None:
+        super().__init__(before)
+        self._message = message
+
+    def flow(self, run: Run) -> Flow:
+        with self.items(run) as items:
+            first = next(items, _NONE)
+            complaint = None if first is not _NONE else self._message or self._complaint(run)
+            if run.checks is not None:
+                run.checks[self.number, run.lap] = complaint
+            elif complaint:
+                raise EmptyError(complaint)
+            if not complaint:
+                yield first
+                del first
+                yield from items
+
+    def _complaint(self, run: Run) -> str:
+        if self.by_node and run.world_size > 1:
+            return f"the stream has no items on rank {run.rank} of {run.world_size}; are there fewer shards than ranks?"
+        return "the stream has no items"
+
+
+class Slice(Stage):
+    def __init__(self, before: Node, bounds: slice) -> None:
+        super().__init__(before)
+        self._bounds = bounds
+        self.label = f"slice({bounds.start}, {bounds.stop}, {bounds.step})"
+
+    def length_from(self, count: int, run: Run) -> int:
+        return len(range(count)[self._bounds])
+
+    def flow(self, run: Run) -> Flow:
+        with self.items(run) as items:
+            yield from islice(items, self._bounds.start, self._bounds.stop, self._bounds.step)
+
+
+class Repeat(Stage):
+    label = "repeat"
+
+    def __init__(self, before: Node, times: int | None) -> None:
+        super().__init__(before)
+        self._times = times
+
+    def length_from(self, count: int, run: Run) -> int | None:
+        return None if self._times is None else count * self._times
+
+    def flow(self, run: Run) -> Flow:
+        for lap in count() if self._times is None else range(self._times):
+            with self.items(run.on_lap(lap)) as items:
+                if (first := next(items, _NONE)) is not _NONE:
+                    yield first
+                    del first
+                    yield from items
+                elif self._times is None:
+                    return  # or it would never come back
+
+
+class WithEpoch(Stage):
+    label = "with_epoch"
+
+    def __init__(self, before: Node, size: int) -> None:
+        super().__init__(before)
+        self._size = size
+
+    def length(self, run: Run) -> int:
+        return run.sharers * (len(range(run.worker, self._size, run.workers)) if self.by_worker else self._size)
+
+    def flow(self, run: Run) -> Flow:
+        left = self.length(run)
+        for lap in count():
+            if not (before := left):
+                return
+            with self.items(run.on_lap(lap)) as items:
+                for item in islice(items, left):
+                    left -= 1
+                    yield item
+            if left == before:
+                who = [f"worker {run.worker} of {run.workers}"] * (self.by_worker and run.workers > 1)
+                who += [f"rank {run.rank} of {run.world_size}"] * (self.by_node and run.world_size > 1)
+                where = f" for {' on '.join(who)}; each needs at least one shard or item" if who else ""
+                raise EmptyError(f"with_epoch({self._size}) has no items to cycle through{where}")
+
+
+class Mix(Node):
+    def __init__(self, parts: list[Node], weights: list[float], seed: int | None) -> None:
+        # A part that is not split would come once from each rank or worker.
+        if any(part.by_node for part in parts):
+            parts = [part if part.by_node else SplitByNode(part) for part in parts]
+        if any(part.by_worker for part in parts):
+            parts = [part if part.by_worker else SplitByWorker(part) for part in parts]
+        super().__init__(*parts)
+        self._weights, self._seed = weights, Seed(seed)
+
+    def fingerprint(self) -> str:
+        return f"mix([{', '.join(part.fingerprint() for part in self.parts)}], {self._weights}, {self._seed.given})"
+
+    def length(self, run: Run) -> int | None:
+        lengths = [part.length(run) for part in self.parts]
+        return None if None in lengths else sum(filter(None, lengths))
+
+    def flow(self, run: Run) -> Flow:
+        blocks = hashes(self.key(run, self._seed(run), _MIX))
+        draws = chain.from_iterable(((block >> np.uint64(11)) * 2.0**-53).tolist() for block in blocks)
+        with ExitStack() as stack:
+            runs = [run.on_lap(mix(_MIX, place)) for place in range(len(self.parts))]
+            flows = [stack.enter_context(closing(part.flow(its))) for part, its in zip(self.parts, runs, strict=True)]
+            weights = list(self._weights)
+            while flows:
+                *bounds, total = accumulate(weights)
+                for draw in draws:
+                    place = bisect_right(bounds, draw * total)
+                    if (item := next(flows[place], _NONE)) is _NONE:
+                        del flows[place], weights[place]
+                        break
+                    yield item

@@ -1,0 +1,101 @@
+"""The stages that reshape samples: their fields, and batches of them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from batchline._collate.fieldwise import as_collate, functions_in
+from batchline._collate.tree import check_depth, fields, is_tensor, rebuild
+from batchline._formats.codecs import Choice, pick
+from batchline._stream.calls import note
+from batchline._stream.node import Flow, Node, Stage, pass_over
+from batchline._stream.run import Run
+
+
+class Fields(Stage):
+    """Applies one of our own functions to samples that are mappings."""
+
+    def __init__(self, before: Node, name: str, function: Callable[[Any], Any], on_error: str) -> None:
+        super().__init__(before)
+        self._name, self._function, self._on_error = name, function, on_error
+
+    def length_from(self, count: int, run: Run) -> int | None:
+        return None if self._on_error == "skip" else count
+
+    def flow(self, run: Run) -> Flow:
+        function = self._function
+        with self.items(run) as items:
+            for number, item in enumerate(items):
+                if type(item) is not dict and not isinstance(item, Mapping):
+                    hint = "; shard URLs need read_tars() first" if isinstance(item, str) else ""
+                    raise TypeError(f"{self._name}() takes dicts, but item {number} is a {type(item).__name__}{hint}")
+                try:
+                    result = function(item)
+                except Exception as error:
+                    pass_over(error, self._on_error, note(self._name, number, None))
+                else:
+                    yield result
+
+
+def as_tuple(choices: tuple[Choice, ...], sample: Mapping[str, Any]) -> tuple[Any, ...]:
+    return tuple([pick(sample, choice) for choice in choices])
+
+
+def renamed(choices: dict[str, Choice], old: frozenset[str], sample: Mapping[str, Any]) -> dict[str, Any]:
+    kept = {name: value for name, value in sample.items() if name not in old}
+    return kept | {name: pick(sample, choice) for name, choice in choices.items()}
+
+
+class Batched(Stage):
+    def __init__(self, before: Node, size: int, collate_fn: Any, drop_last: bool) -> None:
+        functions = [function for function in functions_in("collate_fn", collate_fn) if function is not list]
+        super().__init__(before, any(getattr(function, "_user_code", True) for function in functions))
+        self._size, self._collate, self._drop_last = size, as_collate(collate_fn), drop_last
+        self.label = f"batched({size}, {drop_last})"
+
+    def length_from(self, count: int, run: Run) -> int:
+        return count // self._size if self._drop_last else -(-count // self._size)
+
+    def flow(self, run: Run) -> Flow:
+        with self.items(run) as items:
+            start = 0
+            while len(samples := list(islice(items, self._size))) >= (self._size if self._drop_last else 1):
+                try:
+                    batch = self._collate(samples)
+                except Exception as error:
+                    pass_over(error, "raise", f"in batched(), at the batch that starts with item {start} of the stream")
+                else:
+                    yield batch
+                start += self._size
+
+
+class Unbatched(Stage):
+    label = "unbatched"
+
+    def length(self, run: Run) -> None:
+        return None
+
+    def flow(self, run: Run) -> Flow:
+        with self.items(run) as batches:
+            for number, batch in enumerate(batches):
+                try:
+                    samples = _rows(batch, 0)
+                except (TypeError, ValueError) as error:
+                    error.add_note(note("unbatched", number, None))
+                    raise
+                yield from samples
+
+
+def _rows(batch: Any, depth: int) -> Sequence[Any]:
+    """A list or array has a value for each sample; any other container has a field in each place."""
+    if isinstance(batch, list) or ((isinstance(batch, np.ndarray) or is_tensor(batch)) and batch.ndim):
+        return list(batch)
+    if (found := fields(batch)) is None:
+        raise TypeError(f"a batch is made of arrays and lists with a value for each sample, not of {batch!r:.200}")
+    check_depth(depth)
+    keys, columns = found[0], [_rows(value, depth + 1) for value in found[1]]
+    if len(set(map(len, columns))) > 1:
+        raise ValueError(f"a batch's fields differ in length: {dict(zip(keys, map(len, columns), strict=True))}")
+    return [rebuild(batch, keys, list(values)) for values in zip(*columns, strict=True)]

@@ -1,0 +1,134 @@
+"""Where a stream's items begin: an iterable, or a list of shards."""
+
+import os
+from collections.abc import AsyncIterator, Generator, Iterator, Mapping
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from batchline._errors import EmptyError
+from batchline._storage.places import is_pipe, redact
+from batchline._stream.bridge import pull
+from batchline._stream.node import Flow, Node, Stage, pass_over
+from batchline._stream.run import Run
+
+_PLAIN = (list, tuple, range, dict, np.ndarray)
+_NONE: Any = object()
+
+
+def is_iterable(data: Any) -> bool:
+    return any(getattr(type(data), name, None) is not None for name in ("__iter__", "__aiter__"))
+
+
+def is_stateful(data: Any) -> bool:
+    return callable(getattr(data, "state_dict", None)) and callable(getattr(data, "load_state_dict", None))
+
+
+class Source(Node):
+    """Any iterable. Whether an iterator has been read is the one thing that a node remembers."""
+
+    def __init__(self, data: Any) -> None:
+        kind = type(data)
+        # PyTorch's IterableDataset has an __iter__ that only raises.
+        blocking = getattr(getattr(kind, "__iter__", None), "__module__", "") != "torch.utils.data.dataset"
+        awaits = hasattr(kind, "__aiter__") and not (hasattr(kind, "__iter__") and blocking)
+        super().__init__(user_code=kind not in _PLAIN, awaits=awaits)
+        self.data = data
+        self.is_iterator = isinstance(data, Iterator | AsyncIterator)
+        # An __iter__ that names no attribute or function cannot start anything afresh.
+        code = getattr(getattr(kind, "__aiter__" if awaits else "__iter__", None), "__code__", None)
+        self.one_shot = self.is_iterator and not getattr(code, "co_names", ()) and not is_stateful(data)
+        self.was_read = False
+
+    def fingerprint(self) -> str:
+        count = self.length(Run())
+        return "items" if count is None else f"items({count})"
+
+    def length(self, run: Run) -> int | None:
+        if self.is_iterator or not hasattr(type(self.data), "__len__"):
+            return None  # an iterator's length may be what is left of it
+        try:
+            return len(self.data)
+        except (TypeError, NotImplementedError):
+            return None
+
+    def flow(self, run: Run) -> Flow:
+        again = self.was_read and self.is_iterator
+        if again and self.one_shot:
+            raise self._spent()
+        self.was_read = True
+        items = self._open(run)
+        try:
+            if (first := next(items, _NONE)) is _NONE:
+                if again:
+                    raise self._spent()
+                return
+            yield first
+            del first
+            for item in items:  # noqa: UP028  # `yield from` would close the user's file
+                yield item
+        finally:
+            if items is not self.data and isinstance(items, Generator):
+                items.close()
+
+    def _open(self, run: Run) -> Any:
+        data = self.data
+        if self.awaits:
+            return pull(data, run.bridge, run.ahead)
+        return iter(data) if is_iterable(data) else (data[index] for index in range(len(data)))
+
+    def _spent(self) -> EmptyError:
+        return EmptyError(
+            f"the stream's source, a {type(self.data).__name__}, is an iterator and has already been read. For several "
+            "passes give a list, or an object whose __iter__ starts afresh; to read on after a `break`, keep the "
+            "result of iter() and loop over that"
+        )
+
+
+class ShardUrls(Node):
+    def __init__(self, urls: list[str], storage_options: Mapping[str, Any] | None) -> None:
+        super().__init__()
+        self.urls = urls
+        self.storage_options = None if storage_options is None else dict(storage_options)
+        self.label = f"shards({len(urls)})"  # not their names, since data may move
+
+    def length(self, run: Run) -> int:
+        return len(self.urls)
+
+    def flow(self, run: Run) -> Flow:
+        yield from self.urls
+
+
+class ReadTars(Stage):
+    label = "read_tars"
+
+    def __init__(self, before: Node, on_error: str) -> None:
+        super().__init__(before)
+        self._on_error = on_error
+
+    def length(self, run: Run) -> None:
+        return None
+
+    def flow(self, run: Run) -> Flow:
+        from batchline._formats.tar_stream import read_samples
+        from batchline._storage.reading import open_stream
+
+        lists = [node for node in self.nodes() if isinstance(node, ShardUrls)]
+        listed = {url: node.storage_options for node in lists for url in node.urls}
+        usual = lists[0].storage_options if len(lists) == 1 else None
+        with self.items(run) as items:
+            for item in items:
+                if not isinstance(item, str | os.PathLike):
+                    raise TypeError(f"read_tars() takes paths or URLs, as from Stream.shards, not {item!r:.200}")
+                url = os.fsdecode(item)
+                if is_pipe(url) and url not in listed:  # it may have come from data, so no `on_error` applies
+                    raise ValueError(f"read_tars() runs only commands that were given to Stream.shards: {redact(url)}")
+                try:
+                    with (
+                        open_stream(url, listed.get(url, usual), allow_pipe=True) as reader,
+                        closing(read_samples(reader, url)) as samples,  # type: ignore[type-var]
+                    ):
+                        yield from samples
+                except Exception as error:
+                    pass_over(error, self._on_error, f"in read_tars(), at {redact(url)}", "the rest of a shard")

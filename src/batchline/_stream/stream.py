@@ -1,0 +1,197 @@
+"""The public stream."""
+
+import math
+import os
+import sys
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal, TypeAlias
+
+from batchline._context.running import running
+from batchline._errors import choice, integer
+from batchline._formats.codecs import Decoder, parse_fields
+from batchline._storage.urls import Urls, expand
+from batchline._stream import order
+from batchline._stream.bridge import Bridge
+from batchline._stream.calls import Call, Compose
+from batchline._stream.iterators import AsyncItems, Items, whole_pass
+from batchline._stream.node import Node
+from batchline._stream.run import RunScope, run_here
+from batchline._stream.samples import Batched, Fields, Unbatched, as_tuple, renamed
+from batchline._stream.sources import ReadTars, ShardUrls, Source, is_iterable
+
+OnError: TypeAlias = Literal["raise", "skip"]
+
+# Under `async for`, where nobody can tell, this many items cross between the threads at a time.
+_AHEAD = 64
+
+
+class Stream:
+    """Items with no index, through a chain of stages. Each stage returns a new stream, and each pass is the next epoch.
+
+    `for` and `async for` give the same items. A stage with `on_error="skip"` logs a failed item and leaves it out.
+
+    Args:
+        iterable: Any iterable, async ones too. An iterator allows one pass.
+    """
+
+    __slots__ = ("_node", "_passes")
+
+    def __init__(self, iterable: Iterable[Any] | AsyncIterable[Any]) -> None:
+        self._node = as_node(iterable)
+        self._passes = 0
+
+    @staticmethod
+    def shards(urls: Urls, *, storage_options: Mapping[str, Any] | None = None) -> "Stream":
+        """The URLs of tar shards, for `read_tars`. `urls` is as for `Shards`, and may also be "pipe:command"."""
+        return _of(ShardUrls(expand(urls, storage_options), storage_options))
+
+    @staticmethod
+    def mix(streams: Iterable[Any], weights: Iterable[float], *, seed: int | None = None) -> "Stream":
+        """Draw each item from one of the streams, in proportion to the weights of those that have items left."""
+        if isinstance(streams, Stream):
+            raise TypeError("mix() takes a list of streams, not one stream")
+        parts, shares = [as_node(stream) for stream in streams], [float(weight) for weight in weights]
+        if len(parts) != len(shares):
+            raise ValueError(f"mix() needs a weight for each of its {len(parts)} streams, not {len(shares)}")
+        if not (all(share >= 0 for share in shares) and 0 < sum(shares) < math.inf):
+            raise ValueError(f"weights must be finite, not negative and not all zero, not {shares!r:.200}")
+        used = [part for part, share in zip(parts, shares, strict=True) if share]
+        return _of(order.Mix(used, [share for share in shares if share], _seed(seed)))
+
+    def split_by_node(self) -> "Stream":
+        """Keep every n-th item, for n ranks, starting at this rank's number."""
+        if self._node.by_node:
+            raise ValueError("the stream is already split by node, and splitting it again would lose most of it")
+        return _of(order.SplitByNode(self._node))
+
+    def split_by_worker(self) -> "Stream":
+        """Keep every n-th item, for n workers, starting at this worker's number. A loader runs it in every worker."""
+        if self._node.by_worker:
+            raise ValueError("the stream is already split by worker, and splitting it again would lose most of it")
+        return _of(order.SplitByWorker(self._node))
+
+    def single_node_only(self) -> "Stream":
+        """Fail under several ranks."""
+        return _of(order.SingleNodeOnly(self._node))
+
+    def shuffle(self, buffer: int, seed: int | None = None, vary: bool = True) -> "Stream":
+        """Shuffle through a buffer of this many items: anew each epoch, or with `vary=False` always alike."""
+        return _of(order.Shuffle(self._node, _count("buffer", buffer, 1), _seed(seed), _flag("vary", vary)))
+
+    def check_empty(self, message: str | None = None) -> "Stream":
+        """Raise `EmptyError` when a pass yields nothing. In a loader, a rank's workers are judged together."""
+        return _of(order.CheckEmpty(self._node, message))
+
+    def map(self, fn: Callable[[Any], Any], *, concurrency: int = 1, on_error: OnError = "raise") -> "Stream":
+        """Apply a function or coroutine function, in order, with up to `concurrency` calls under way at once."""
+        return _of(Call(self._node, fn, False, integer("concurrency", concurrency, 1), _on_error(on_error)))
+
+    def select(self, fn: Callable[[Any], Any], *, on_error: OnError = "raise") -> "Stream":
+        """Keep the items for which a function or coroutine function gives a true value."""
+        return _of(Call(self._node, fn, True, 1, _on_error(on_error)))
+
+    def read_tars(self, *, on_error: OnError = "raise") -> "Stream":
+        """Turn each shard's URL into its samples: dicts of `__key__`, `__url__` and each field's bytes."""
+        return _of(ReadTars(self._node, _on_error(on_error)))
+
+    def decode(self, images: str | None = None, *, allow_pickle: bool = False, on_error: OnError = "raise") -> "Stream":
+        """Decode each field by its extension, as `Shards` does; images only under a spec such as "rgb8" or "pil"."""
+        decoder = Decoder(images, _flag("allow_pickle", allow_pickle))
+        return _of(Fields(self._node, "decode", decoder, _on_error(on_error)))
+
+    def to_tuple(self, *fields: str, on_error: OnError = "raise") -> "Stream":
+        """Turn each dict into a tuple of these fields. "jpg;png" is the first that is present."""
+        choices = parse_fields(fields[0] if len(fields) == 1 else fields)
+        return _of(Fields(self._node, "to_tuple", partial(as_tuple, choices), _on_error(on_error)))
+
+    def rename(self, /, *, on_error: OnError = "raise", **new_from_old: str) -> "Stream":
+        """Rename fields, as in `image="jpg;png"`, and keep the others."""
+        choices = dict(zip(new_from_old, parse_fields(new_from_old.values()), strict=True))
+        old = frozenset(name for names in choices.values() for name in names)
+        return _of(Fields(self._node, "rename", partial(renamed, choices, old), _on_error(on_error)))
+
+    def batched(self, n: int, collate_fn: Any = None, drop_last: bool = False) -> "Stream":
+        """Collate `n` items at a time. `collate_fn` is as for a loader."""
+        return _of(Batched(self._node, _count("n", n, 1), collate_fn, _flag("drop_last", drop_last)))
+
+    def unbatched(self) -> "Stream":
+        """Take batches apart into their samples. A list is a list of samples."""
+        return _of(Unbatched(self._node))
+
+    def slice(self, *bounds: int | None) -> "Stream":
+        """Take `(stop)` or `(start, stop[, step])`, as `itertools.islice` does."""
+        if not 1 <= len(bounds) <= 3:
+            raise TypeError(f"slice() takes (stop) or (start, stop[, step]), not {len(bounds)} arguments")
+        given = slice(*bounds)
+        start = 0 if given.start is None else _count("start", given.start)
+        stop = None if given.stop is None else _count("stop", given.stop)
+        step = 1 if given.step is None else _count("step", given.step, 1)
+        return _of(order.Slice(self._node, slice(start, stop, step)))
+
+    def repeat(self, n: int | None = None) -> "Stream":
+        """Go through the stream `n` times in each pass, or for ever, shuffled anew each time."""
+        return _of(order.Repeat(self._node, None if n is None else _count("n", n)))
+
+    def with_epoch(self, n: int) -> "Stream":
+        """Give exactly `n` items for each rank and pass, starting over where the stream has fewer."""
+        return _of(order.WithEpoch(self._node, _count("n", n)))
+
+    def compose(self, fn: Callable[[Iterator[Any]], Iterable[Any]]) -> "Stream":
+        """Add a stage of your own: a function from iterator to iterator."""
+        return _of(Compose(self._node, fn))
+
+    def __iter__(self) -> Items:
+        if isinstance(scope := running.scope, RunScope):
+            return Items(self._node.flow(scope.run))
+        return Items(whole_pass(self._node, run_here(self._next_epoch(), Bridge())))
+
+    def __aiter__(self) -> AsyncItems:
+        bridge = Bridge()
+        if isinstance(scope := running.scope, RunScope):
+            run = replace(scope.run, bridge=bridge)
+        else:
+            run = run_here(self._next_epoch(), bridge)
+        unseen = not self._node.user_code and not any(isinstance(node, Batched) for node in self._node.nodes())
+        return AsyncItems(whole_pass(self._node, run), bridge, _AHEAD if unseen else 1)
+
+    def _next_epoch(self) -> int:
+        self._passes += 1
+        return self._passes - 1
+
+    def __repr__(self) -> str:
+        return f"<Stream {self._node.fingerprint()}>"
+
+
+def as_node(data: Any) -> Node:
+    if isinstance(data, Stream):
+        return data._node
+    if isinstance(data, str | bytes | os.PathLike):
+        raise TypeError("text or a path is not a stream of items: use Stream.shards for tar files, or open the file")
+    if not is_iterable(data) and not (hasattr(type(data), "__getitem__") and hasattr(type(data), "__len__")):
+        hint = "; call it, or for several passes make it the __iter__ of a class" if callable(data) else ""
+        raise TypeError(f"a stream needs an iterable, not {data!r:.200}{hint}")
+    return Source(data)
+
+
+def _of(node: Node) -> Stream:
+    stream = object.__new__(Stream)
+    stream._node, stream._passes = node, 0
+    return stream
+
+
+def _count(name: str, value: Any, least: int = 0) -> int:
+    return integer(name, value, least, sys.maxsize)
+
+
+def _seed(seed: Any) -> int | None:
+    return None if seed is None else integer("seed", seed, 0, 2**64 - 1)
+
+
+def _flag(name: str, value: Any) -> bool:
+    return bool(choice(name, value, True, False))
+
+
+def _on_error(value: Any) -> str:
+    return choice("on_error", value, "raise", "skip")
