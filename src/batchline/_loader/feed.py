@@ -39,3 +39,9 @@ class Feed(Protocol):
 
         It is called again for the same pass after a wait was broken off. `loop` is the event loop of an `async for`.
         """
+
+    def wake(self, progress: Progress) -> None:
+        """From any thread: this pass was interrupted or dropped, so end any wait that is not for the workers."""
+
+    def close(self) -> None:
+        """Let go of what was kept for the next pass."""

@@ -152,6 +152,12 @@ class IndexedFeed:
         ahead = look_ahead(self.dataset, (task.indices for task in self._tasks(plan, here)))
         return results if ahead is None else _fetching_ahead(results, ahead)
 
+    def wake(self, progress: Progress) -> None:
+        """All waiting is for the workers."""
+
+    def close(self) -> None:
+        """Nothing is kept between passes."""
+
     def _rewind(self, sampler: Any, progress: Progress) -> None:
         """Bring a foreign sampler to the epoch's start, where a peek or a broken wait has moved it on."""
         again = self._begun is not None and (self._begun is progress or self._begun.was_peek)

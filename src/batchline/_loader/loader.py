@@ -99,9 +99,12 @@ class DataLoader:
         )
         recipe = Recipe(transform, collate_fn, batching.batched or batching.batch_size is not None, errors.action)
         source = as_source(dataset)
-        if not is_indexed(source, sized=batching.sampler is None):
-            raise TypeError(f"a dataset must have __len__ and __getitem__, and {type(dataset).__name__} has not")
-        feed: Feed = IndexedFeed(BatchJob(source, recipe, backend != "threads", worker_init_fn), batching, ranks)
+        if is_indexed(source, sized=batching.sampler is None):
+            feed: Feed = IndexedFeed(BatchJob(source, recipe, backend != "threads", worker_init_fn), batching, ranks)
+        else:
+            from batchline._loader.stream_feed import stream_feed
+
+            feed = stream_feed(source, recipe, batching, ranks, crew, worker_init_fn)
         cursor = Cursor(None if seed is None else _seed(seed), ranks)
         self._batch_size = batching.batch_size
         self._setup = Setup(feed, cursor, ranks, crew, errors, Destination.checked(output, device, pin_memory))
@@ -225,6 +228,7 @@ class DataLoader:
         """End all workers and iterators, and free their memory. The state stays, and a new pass starts new workers."""
         for live in list(self._passes):
             live.close()
+        self._setup.feed.close()
         self._setup.staff.close()
         free_idle_memory()
 

@@ -188,6 +188,8 @@ class Pass:
         """From any thread: end a wait in `fetch`."""
         if (shift := self._shift) is not None:
             shift.interrupt()
+        if self._progress is not None:
+            self._setup.feed.wake(self._progress)
 
     def rewind(self) -> None:
         """End the workers, and forget what was fetched but not delivered."""
@@ -199,6 +201,7 @@ class Pass:
         self._closed = True
         if self._progress is not None:
             self._progress.dropped = True
+            self._setup.feed.wake(self._progress)
 
     def close(self) -> None:
         """End this pass and its workers. It may be called twice, and from any thread."""

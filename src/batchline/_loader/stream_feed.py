@@ -107,7 +107,7 @@ class StreamFeed:
         supply = self._supplies[progress] = Supply(reading, shift.crew)
         alone = self._spec.ranks().world_size == 1
         try:
-            if progress.dropped or shift._interrupted:
+            if progress.dropped:
                 raise Interrupted("the loader was closed while its stream was opened")
             for cut, result in shift.run(supply.tasks(progress.position)):
                 if cut is PAUSE:
@@ -121,6 +121,9 @@ class StreamFeed:
                 if not (progress.first and progress.received <= 1):
                     while reading.unreceived and reading.unreceived[0].end <= progress.position:
                         reading.unreceived.popleft()
+        except BaseException as error:
+            reading.reported(error)
+            raise
         finally:
             del self._supplies[progress]
             if progress.dropped:
@@ -131,7 +134,7 @@ class StreamFeed:
     def _reading(self, progress: Progress, crew: Crew, loop: Any) -> Reading:
         spec, mark = self._spec, Mark(progress.seed, progress.epoch, progress.position)
         reading = self._readings.get(progress)
-        if reading is not None and (reading.error is None or spec.has_iterator):
+        if reading is not None and (not reading.failed or spec.has_iterator):
             return reading
         peeked, self._peeked = self._peeked, None
         if peeked is not None and peeked.mark == mark and (peeked.loop in (None, loop) or not spec.node.awaits):

@@ -24,6 +24,7 @@ class CutJob(BatchJob):
         # A stream's hooks are called where it is read.
         self._getbatch = self._getitems = None
         self._seed_hooks, self.epoch_hooks = [], []
+        self._bare = False
 
     def __call__(self, task: Any) -> Any:
         return self.assemble(task)

@@ -25,7 +25,8 @@ class Reading:
     def __init__(self, lane: Lane, mark: Mark, threaded: bool, loop: Any) -> None:
         self.lane, self.mark, self.loop = lane, mark, loop
         self.unreceived: deque[Cut] = deque()
-        self.error: BaseException | None = None
+        self.failed = ""  # what ended the lane early
+        self._error: BaseException | None = None
         self.taking = threading.Lock()
         lane.run.bridge.loop = loop
         self._cuts = lane.cuts()
@@ -33,8 +34,8 @@ class Reading:
 
     def take(self) -> Any:
         """What the lane gives next, which a thread must have ready. `StopIteration` at its end."""
-        if self.error is not None:
-            raise self.error if isinstance(self.error, Exception) else ended_early(type(self.error).__name__)
+        if self.failed:
+            raise self._error or ended_early(self.failed)
         try:
             if self.ahead is None:
                 with self.lane.own_globals:
@@ -46,11 +47,16 @@ class Reading:
         except StopIteration:
             raise
         except BaseException as error:
-            self.error = error
+            self._error, self.failed = error, f"its {type(error).__name__}"
             raise
         if cut is not None and cut.samples:
             self.unreceived.append(cut)
         return cut
+
+    def reported(self, error: BaseException) -> None:
+        """Forget the lane's error if this is it: its traceback would keep the pass alive."""
+        if error is self._error:
+            self._error = self.ahead = None
 
     def close(self) -> None:
         """From any thread."""
@@ -108,7 +114,7 @@ class Supply:
         with reading.taking:
             if self._interrupted:
                 raise Interrupted("the loader was closed while it waited for its stream")
-            if reading.ahead is None or reading.error is not None or self._await(reading.ahead):
+            if reading.ahead is None or reading.failed or self._await(reading.ahead):
                 return reading.take()
             return PAUSE
 

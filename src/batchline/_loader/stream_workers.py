@@ -106,7 +106,10 @@ class LaneJob(CutJob):
         super().__init__(spec.dataset, recipe, seeded, init)
         self.node, self.seeds_stream = spec.node, seeded
 
-    def __call__(self, turn: Turn) -> Reply | Ended:
+    def __call__(self, task: Any) -> Any:
+        return self._answer(task)
+
+    def _answer(self, turn: Turn) -> Reply | Ended:
         if _held.lane is None or _held.lane.token != turn.token:
             _held.lane = None  # the old one is closed first
             _held.lane = _OpenLane(self, turn)

@@ -83,7 +83,9 @@ class Bridge:
                 import asyncio
 
                 self.loop = asyncio.new_event_loop()
-                self._thread = threading.Thread(target=self._serve, args=[self.loop], name="batchline-loop", daemon=True)
+                self._thread = threading.Thread(
+                    target=self._serve, args=[self.loop], name="batchline-loop", daemon=True
+                )
                 self._thread.start()
             return self.loop
 

@@ -104,7 +104,9 @@ class Call(Stage):
             return lambda item, scope: run.bridge.start(partial(self._function, item), scope)
         from concurrent.futures import ThreadPoolExecutor
 
-        pool = ThreadPoolExecutor(self._concurrency, "batchline-map", partial(setattr, running, "worker", running.worker))
+        pool = ThreadPoolExecutor(
+            self._concurrency, "batchline-map", partial(setattr, running, "worker", running.worker)
+        )
         stack.callback(pool.shutdown, wait=False)
         return lambda item, scope: pool.submit(self._call, item, run, scope)
 
