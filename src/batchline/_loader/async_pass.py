@@ -10,6 +10,7 @@ from time import perf_counter
 from typing import Any
 
 from batchline._loader.passes import DROPPED, END, Pass, Stats
+from batchline._stream.owner import Owner
 
 _Calls = queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
 
@@ -20,6 +21,7 @@ class AsyncPass:
     def __init__(self, inner: Pass, stats: Stats) -> None:
         self._pass, self._stats = inner, stats
         self._calls: _Calls | None = None
+        self._owner = Owner()
 
     def __aiter__(self) -> "AsyncPass":
         return self
@@ -36,6 +38,7 @@ class AsyncPass:
             # The batch on its way was not received. If the caller asks again, new workers start from it.
             inner.interrupt()
             self._call(inner.rewind)
+            self._owner.cancelled(self._abandon)
             raise
         finally:
             self._stats.wait_seconds += perf_counter() - started
@@ -65,12 +68,15 @@ class AsyncPass:
         if calls is not None:
             calls.put(None)
 
+    def _abandon(self) -> None:
+        self._pass.drop()
+        if self._calls is not None:
+            self._call(self._pass.close)
+            self._dismiss()
+
     def __del__(self) -> None:
         with contextlib.suppress(Exception):  # at exit, the modules may be gone
-            self._pass.drop()
-            if self._calls is not None:
-                self._call(self._pass.close)
-                self._dismiss()
+            self._abandon()
 
 
 def _serve(calls: _Calls) -> None:

@@ -12,7 +12,7 @@ from batchline._errors import LoaderTimeout
 from batchline._loader.cursor import Mark
 from batchline._loader.stream_lane import Cut, Lane
 from batchline._stream.ahead import Ahead
-from batchline._stream.iterators import ended_early
+from batchline._stream.items import ended_early
 from batchline._workers.protocol import Crew, Interrupted
 
 # An empty task. It takes a place in the workers' window, which would otherwise wait for the stream to fill it.

@@ -60,14 +60,11 @@ class Source(Node):
         self.was_read = True
         items = self._open(run)
         try:
-            if (first := next(items, _NONE)) is _NONE:
-                if again:
-                    raise self._spent()
-                return
-            yield first
-            del first
-            for item in items:  # noqa: UP028  # `yield from` would close the user's file
+            if (item := next(items, _NONE)) is _NONE and again:
+                raise self._spent()
+            while item is not _NONE:  # `for` would call __iter__ again, which may rewind
                 yield item
+                item = next(items, _NONE)
         finally:
             if items is not self.data and isinstance(items, Generator):
                 items.close()

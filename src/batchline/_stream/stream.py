@@ -6,7 +6,7 @@ import sys
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from batchline._context.running import running
 from batchline._errors import choice, integer
@@ -15,11 +15,14 @@ from batchline._storage.urls import Urls, expand
 from batchline._stream import order
 from batchline._stream.bridge import Bridge
 from batchline._stream.calls import Call, Compose
-from batchline._stream.iterators import AsyncItems, Items, whole_pass
+from batchline._stream.items import Items, whole_pass
 from batchline._stream.node import Node
 from batchline._stream.run import RunScope, run_here
 from batchline._stream.samples import Batched, Fields, Unbatched, as_tuple, renamed
 from batchline._stream.sources import ReadTars, ShardUrls, Source, is_iterable
+
+if TYPE_CHECKING:
+    from batchline._stream.async_items import AsyncItems
 
 OnError: TypeAlias = Literal["raise", "skip"]
 
@@ -147,7 +150,9 @@ class Stream:
             return Items(self._node.flow(scope.run))
         return Items(whole_pass(self._node, run_here(self._next_epoch(), Bridge())))
 
-    def __aiter__(self) -> AsyncItems:
+    def __aiter__(self) -> "AsyncItems":
+        from batchline._stream.async_items import AsyncItems
+
         bridge = Bridge()
         if isinstance(scope := running.scope, RunScope):
             run = replace(scope.run, bridge=bridge)

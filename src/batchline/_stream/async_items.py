@@ -1,54 +1,15 @@
-"""What `for` and `async for` get from a stream. Both run the same blocking stages; the latter on a thread."""
+"""What `async for` gets from a stream: the same blocking stages, on a thread."""
 
-import contextlib
+import asyncio
 import sys
 from collections.abc import Coroutine
 from typing import Any
 
-from batchline._errors import Error
 from batchline._stream.ahead import Ahead
 from batchline._stream.bridge import Bridge, Cancelled
-from batchline._stream.node import Flow, Node
-from batchline._stream.run import Run
-
-
-def whole_pass(node: Node, run: Run) -> Flow:
-    """The node's items. The run's bridge is closed after them."""
-    with contextlib.closing(run.bridge):
-        yield from node.flow(run)
-
-
-def ended_early(cause: str) -> Error:
-    return Error(f"this pass over the stream cannot go on after {cause}; a new loop begins the next pass")
-
-
-class Items:
-    """Unlike a generator, it does not pass for exhausted once it has failed or been closed."""
-
-    __slots__ = ("_flow", "_stopped_by")
-
-    def __init__(self, flow: Flow) -> None:
-        self._flow = flow
-        self._stopped_by = ""
-
-    def __iter__(self) -> "Items":
-        return self
-
-    def __next__(self) -> Any:
-        try:
-            return next(self._flow)
-        except StopIteration:
-            if self._stopped_by:
-                raise ended_early(self._stopped_by) from None
-            raise
-        except BaseException as error:
-            self._stopped_by = f"its {type(error).__name__}"
-            raise
-
-    def close(self) -> None:
-        """Close the files and end the commands and tasks of this pass."""
-        self._stopped_by = self._stopped_by or "close()"
-        self._flow.close()
+from batchline._stream.items import ended_early
+from batchline._stream.node import Flow
+from batchline._stream.owner import Owner
 
 
 class AsyncItems:
@@ -76,9 +37,8 @@ class AsyncItems:
 
 class _Relay:
     def __init__(self, flow: Flow, bridge: Bridge, ahead: int) -> None:
-        import asyncio
-
         self._flow, self._bridge, self._count = flow, bridge, ahead
+        self._owner = Owner()
         self._ahead: Ahead | None = None
         self._news = asyncio.Event()
         self._waiting = False
@@ -88,8 +48,6 @@ class _Relay:
         if self._stopped_by:
             raise ended_early(self._stopped_by)
         if self._ahead is None:
-            import asyncio
-
             self._bridge.loop = asyncio.get_running_loop()
             self._ahead = Ahead(self._flow, self._notify)
         ahead = self._ahead
@@ -111,7 +69,11 @@ class _Relay:
         self._waiting = True  # set before looking again, so that no news is missed
         if not ahead.ready and ahead.over is None:
             ahead.allow(self._count)
-            await self._news.wait()
+            try:
+                await self._news.wait()
+            except asyncio.CancelledError:
+                self._owner.cancelled(self.close)
+                raise
 
     def _notify(self) -> None:
         if self._waiting:
