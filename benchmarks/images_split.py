@@ -1,7 +1,7 @@
 """Where one thread's time goes in a random resized crop to 224 with flip, over the photos in $PHOTOS, from memory.
 
 The native code reads a clock between its stages. "Python" is choosing the boxes.
-Beside it: Pillow on the same boxes, the path for CPUs without AVX2 or Neon, and the photos as progressive and as large JPEGs.
+Beside Pillow on the same boxes: the photos, the path for CPUs without AVX2 or Neon, progressive and large JPEGs.
 """
 
 import io

@@ -28,7 +28,8 @@ void Filter::build(const Axis& axis, int size, bool bicubic, bool reversed) {
   for (int i = 0; i < size; ++i) {
     double center = center_of(i);
     if (center < 0 || center > double(axis.length)) continue;
-    int begin = int(std::max(center - reach + 0.5, 0.0)), end = int(std::min(center + reach + 0.5, double(axis.length)));
+    int begin = int(std::max(center - reach + 0.5, 0.0));
+    int end = int(std::min(center + reach + 0.5, double(axis.length)));
     starts[i] = begin, counts[i] = end - begin;
     low = std::min(low, begin), high = std::max(high, end), most = std::max(most, end - begin);
   }
