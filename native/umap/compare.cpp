@@ -1,27 +1,25 @@
 #include <algorithm>
 #include <cmath>
 
-#include "lanes.h"
-#include "parallel.h"
+#include "cpu.h"
 #include "umap.h"
 
 namespace bl {
 namespace {
 
 constexpr size_t kQueriesPerTask = 64;
+constexpr size_t kLanes = 32;
 
 template <bool Squared>
 BL_INLINE float total(const float* x, const float* y, size_t width) {
-  Floats sums[4] = {};
+  const auto term = [](float gap) { return Squared ? gap * gap : std::fabs(gap); };
+  float sums[kLanes] = {}, result = 0;
   size_t i = 0;
-  for (; i + 4 * kLanes <= width; i += 4 * kLanes) {
-    for (int s = 0; s < 4; ++s) {
-      const Floats gap = load(x + i + s * kLanes) - load(y + i + s * kLanes);
-      sums[s] += Squared ? gap * gap : magnitude(gap);
-    }
+  for (; i + kLanes <= width; i += kLanes) {
+    for (size_t lane = 0; lane < kLanes; ++lane) sums[lane] += term(x[i + lane] - y[i + lane]);
   }
-  float result = sum((sums[0] + sums[1]) + (sums[2] + sums[3]));
-  for (; i < width; ++i) result += Squared ? (x[i] - y[i]) * (x[i] - y[i]) : std::fabs(x[i] - y[i]);
+  for (float part : sums) result += part;
+  for (; i < width; ++i) result += term(x[i] - y[i]);
   return result;
 }
 
@@ -48,8 +46,8 @@ BL_AVX2 void compare_avx2(const Comparison& job, size_t begin, size_t end) { com
 
 }  // namespace
 
-void compare(const Comparison& job, size_t threads) {
-  parallel_for((job.count + kQueriesPerTask - 1) / kQueriesPerTask, threads, [&](size_t task) {
+void compare(const Comparison& job, Team& team) {
+  team.run((job.count + kQueriesPerTask - 1) / kQueriesPerTask, [&](size_t task) {
     const size_t begin = task * kQueriesPerTask, end = std::min(job.count, begin + kQueriesPerTask);
     has_avx2() ? compare_avx2(job, begin, end) : compare_some(job, begin, end);
   });

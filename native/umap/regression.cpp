@@ -4,7 +4,6 @@
 #include <cmath>
 #include <utility>
 
-#include "parallel.h"
 #include "umap.h"
 
 #if defined(__x86_64__)
@@ -95,8 +94,8 @@ BL_FMA void adam_step(float* values, const float* gradient, float* mean, float* 
 
 bool Regression::available() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
 
-Regression::Regression(std::vector<size_t> widths, size_t threads)
-    : widths_(std::move(widths)), offsets_{0}, threads_(threads) {
+Regression::Regression(std::vector<size_t> widths, float gain)
+    : widths_(std::move(widths)), offsets_{0}, gain_(gain) {
   for (size_t layer = 0; layer + 1 < widths_.size(); ++layer) {
     offsets_.push_back(offsets_.back() + (widths_[layer] + 1) * widths_[layer + 1]);
   }
@@ -104,7 +103,7 @@ Regression::Regression(std::vector<size_t> widths, size_t threads)
 }
 
 float Regression::step(float* parameters, const float* inputs, size_t input_width, const float* targets,
-                       size_t target_width, size_t rows, const Adam& adam) {
+                       size_t target_width, size_t rows, const Adam& adam, Team& team) {
   const size_t layers = widths_.size() - 1, shares = (rows + kShareRows - 1) / kShareRows;
   while (shares_.size() < shares) {
     Share share{};
@@ -117,7 +116,7 @@ float Regression::step(float* parameters, const float* inputs, size_t input_widt
   if (steps_++ == 0) {
     for (size_t layer = 0; layer < layers; ++layer) transpose(parameters, layer);
   }
-  parallel_for(shares, threads_, [&](size_t task) {
+  team.run(shares, [&](size_t task) {
     const FlushDenormals flush;
     const size_t first = task * kShareRows, count = std::min(kShareRows, rows - first);
     for (size_t row = 0; row < count; ++row) {
@@ -125,7 +124,7 @@ float Regression::step(float* parameters, const float* inputs, size_t input_widt
     }
     differentiate(shares_[task], parameters, targets + first * target_width, target_width, count, 1.0f / rows);
   });
-  parallel_for(layers, std::min(threads_, shares), [&](size_t layer) {
+  team.run(layers, [&](size_t layer) {
     const FlushDenormals flush;
     update(parameters, layer, shares, adam);
     transpose(parameters, layer);
@@ -151,11 +150,11 @@ void Regression::differentiate(Share& share, const float* parameters, const floa
     float* error = &share.error[row * last];
     float squared = 0;
     for (size_t axis = 0; axis < target_width; ++axis) {
-      error[axis] = share.values[layers][row * last + axis] - targets[row * target_width + axis];
+      error[axis] = gain_ * share.values[layers][row * last + axis] - targets[row * target_width + axis];
       squared += error[axis] * error[axis];
     }
     share.loss += std::log(1 + squared);
-    for (size_t axis = 0; axis < target_width; ++axis) error[axis] *= 2 * weight / (1 + squared);
+    for (size_t axis = 0; axis < target_width; ++axis) error[axis] *= 2 * gain_ * weight / (1 + squared);
   }
 
   for (size_t layer = layers; layer--;) {
@@ -201,8 +200,8 @@ namespace bl {
 
 // Elsewhere PyTorch takes these steps, and module.cpp refuses to make a Regression.
 bool Regression::available() { return false; }
-Regression::Regression(std::vector<size_t>, size_t threads) : threads_(threads) {}
-float Regression::step(float*, const float*, size_t, const float*, size_t, size_t, const Adam&) { return NAN; }
+Regression::Regression(std::vector<size_t>, float gain) : gain_(gain) {}
+float Regression::step(float*, const float*, size_t, const float*, size_t, size_t, const Adam&, Team&) { return NAN; }
 
 }  // namespace bl
 

@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "team.h"
+
 namespace bl {
 
 // out[i][j] = the Minkowski distance of order p from queries[i] to the row numbered candidates[i][j], for the
@@ -17,7 +19,7 @@ struct Comparison {
   int64_t first;
   float p;
 };
-void compare(const Comparison& job, size_t threads);
+void compare(const Comparison& job, Team& team);
 
 // Points with a weighted graph on them in compressed rows, and the kernel 1 / (1 + a d ** 2b).
 struct Layout {
@@ -29,7 +31,7 @@ struct Layout {
   float a, b;
 };
 // Moves every point once: toward its neighbours, and away from a few random points.
-void sweep(const Layout& layout, float repulsion, float rate, uint64_t key, size_t threads);
+void sweep(const Layout& layout, float repulsion, float rate, uint64_t key, Team& team);
 
 struct Adam {
   float rate, beta1, beta2, decay;
@@ -42,12 +44,13 @@ class Regression {
   static constexpr size_t kAlign = 16;  // every width is a multiple of this
   static bool available();
 
-  Regression(std::vector<size_t> widths, size_t threads);
+  // The last layer's values times `gain` are the network's output.
+  Regression(std::vector<size_t> widths, float gain);
   size_t size() const { return offsets_.back(); }
   const std::vector<size_t>& widths() const { return widths_; }
   // One AdamW step; returns the mean loss before it. Inputs and targets may be narrower than the network.
   float step(float* parameters, const float* inputs, size_t input_width, const float* targets, size_t target_width,
-             size_t rows, const Adam& adam);
+             size_t rows, const Adam& adam, Team& team);
 
  private:
   static constexpr size_t kShareRows = 128;
@@ -64,7 +67,8 @@ class Regression {
   void transpose(const float* parameters, size_t layer);
 
   std::vector<size_t> widths_, offsets_;
-  size_t threads_, steps_ = 0;
+  float gain_;
+  size_t steps_ = 0;
   std::vector<float> mean_, square_, transposed_;
   std::vector<Share> shares_;
 };

@@ -5,6 +5,11 @@ from numpy.typing import NDArray
 
 ALIGN: int
 
+class Team:
+    """The caller and `size - 1` helper threads, which end with it. For one call at a time."""
+
+    def __init__(self, size: int) -> None: ...
+
 def compare(
     queries: NDArray[np.float32],
     block: NDArray[np.float32],
@@ -12,7 +17,7 @@ def compare(
     candidates: NDArray[np.int64],
     out: NDArray[np.float32],
     p: float,
-    threads: int,
+    team: Team,
 ) -> None:
     """Write the Minkowski distance from each query to those of its candidates that `block`, from row `first`, holds."""
 
@@ -26,14 +31,14 @@ def sweep(
     repulsion: float,
     rate: float,
     key: int,
-    threads: int,
+    team: Team,
 ) -> None:
     """Move every point once, in place: toward its neighbours, and away from a few random points."""
 
 class Regression:
     """AdamW on a ReLU network, under the loss log(1 + squared distance to the target). For one thread at a time."""
 
-    def __init__(self, widths: Sequence[int], threads: int) -> None: ...
+    def __init__(self, widths: Sequence[int], gain: float) -> None: ...
     @staticmethod
     def available() -> bool: ...
     def step(
@@ -45,5 +50,6 @@ class Regression:
         beta1: float,
         beta2: float,
         decay: float,
+        team: Team,
     ) -> float:
         """Update `parameters` (for each layer, a row for each input and then the biases) and return the mean loss."""

@@ -1,0 +1,203 @@
+"""The scikit-learn face of parametric UMAP."""
+
+import contextlib
+import math
+import numbers
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from batchline._errors import FormatError
+from batchline.umap import _fitting, _store
+from batchline.umap._control import Control, Progress
+from batchline.umap._model import Fitted
+from batchline.umap._rows import Float32s, Rows
+from batchline.umap._settings import Settings, checked_device, checked_encoder, generator
+
+
+class ParametricUMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+    """UMAP with a neural network as the map, so that new rows are placed by one forward pass.
+
+    The picture:
+        n_components: dimensions of the output.
+        n_neighbors: size of a row's neighbourhood, counting itself.
+        min_dist, spread: how tightly points may pack, and the scale of the picture.
+        metric: "euclidean", "cosine", "manhattan", or "minkowski" with `metric_kwds={"p": …}`.
+        normalize: bring each column to mean 0 and standard deviation 1, as learned in `fit`.
+        negative_sample_rate, repulsion_strength: random pairs for each edge, and the weight of each.
+
+    The network:
+        hidden_sizes: layers of the built-in MLP, which sees the rows' leading principal components.
+        encoder: a `torch.nn.Module` to use instead. A copy is trained, on rows in their own shape.
+        pca_warmstart: spend most steps learning a direct layout that is grown from the PCA, and the rest on edges.
+        learning_rate, betas, weight_decay: for AdamW. The rate is the schedule's peak: by default 0.005 for the MLP and
+            0.003 for an `encoder`.
+        batch_size: edges in a step; a step of the warm start takes as many rows as they have ends.
+        device: where the network runs.
+
+    The run:
+        max_steps: by default 16 × √rows, from 200 to 20,000.
+        patience: steps without a better loss that end the warm start, and then the fit.
+        target_loss, timeout: stop at this loss, or after this many seconds.
+        cooldown: seconds to pause between steps.
+        random_state: a seed; on the CPU it fixes the result.
+        verbose: show a progress bar.
+
+    A fit leaves `embedding_`, `encoder_`, `loss_history_`, `best_loss_` and `stop_reason_`.
+    """
+
+    __module__ = "batchline.umap"
+
+    def __init__(
+        self,
+        n_components: int = 2,
+        *,
+        n_neighbors: int = 15,
+        min_dist: float = 0.1,
+        spread: float = 1.0,
+        metric: str = "euclidean",
+        metric_kwds: Mapping[str, float] | None = None,
+        normalize: bool = False,
+        hidden_sizes: Sequence[int] = (96, 96, 96, 96, 96, 96, 96),
+        encoder: torch.nn.Module | None = None,
+        pca_warmstart: bool = True,
+        negative_sample_rate: int = 10,
+        repulsion_strength: float = 1.0,
+        learning_rate: float | None = None,
+        betas: Sequence[float] = (0.9, 0.99),
+        weight_decay: float = 0.0,
+        batch_size: int = 256,
+        max_steps: int | None = None,
+        patience: int | None = None,
+        target_loss: float | None = None,
+        timeout: float | None = None,
+        cooldown: float = 0.0,
+        device: str | torch.device | None = "cpu",
+        random_state: int | np.random.RandomState | np.random.Generator | None = None,
+        verbose: bool = False,
+    ) -> None:
+        self.n_components = n_components
+        self.n_neighbors = n_neighbors
+        self.min_dist = min_dist
+        self.spread = spread
+        self.metric = metric
+        self.metric_kwds = metric_kwds
+        self.normalize = normalize
+        self.hidden_sizes = hidden_sizes
+        self.encoder = encoder
+        self.pca_warmstart = pca_warmstart
+        self.negative_sample_rate = negative_sample_rate
+        self.repulsion_strength = repulsion_strength
+        self.learning_rate = learning_rate
+        self.betas = betas
+        self.weight_decay = weight_decay
+        self.batch_size = batch_size
+        self.max_steps = max_steps
+        self.patience = patience
+        self.target_loss = target_loss
+        self.timeout = timeout
+        self.cooldown = cooldown
+        self.device = device
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def fit(
+        self,
+        X: Any,
+        y: Any = None,
+        *,
+        callback: Callable[[Progress], object] | None = None,
+        cancel: threading.Event | None = None,
+    ) -> Self:
+        """Train on the rows of `X`; `y` is not used.
+
+        `callback` gets a record with `step`, `max_steps`, `loss`, `best_loss` and `elapsed` whenever the loss is
+        judged. Setting `cancel`, like Ctrl-C, ends the fit early with the best weights so far.
+        """
+        settings, rng = Settings.of(self.get_params(deep=False)), generator(self.random_state)
+        rows = Rows(X)
+        # Column names are noted on a stand-in, so that a fit that fails leaves this model as it was.
+        named = ParametricUMAP()
+        if hasattr(X, "columns"):
+            validate_data(named, X, skip_check_array=True)
+        control = Control(settings.limits, settings.steps_for(len(rows)), callback, cancel, bool(self.verbose))
+        with contextlib.closing(control):
+            fitted = _fitting.fit(rows, settings, control, rng)
+        return self._adopt(fitted, getattr(named, "feature_names_in_", None))
+
+    def fit_transform(self, X: Any, y: Any = None, **fit_params: Any) -> Float32s:
+        """`fit`, and then a copy of `embedding_`, which is what `transform(X)` gives."""
+        return self.fit(X, y, **fit_params).embedding_.copy()
+
+    def transform(self, X: Any) -> Float32s:
+        """The points of the rows of `X`: `float32`, of shape (rows, n_components)."""
+        check_is_fitted(self)
+        model, rows = self._model, Rows(X)
+        if hasattr(X, "columns") or hasattr(self, "feature_names_in_"):
+            validate_data(
+                self, X if hasattr(X, "columns") else np.empty((0, rows.width)), skip_check_array=True, reset=False
+            )
+        if rows.width != self.n_features_in_:
+            raise ValueError(
+                f"X has {rows.width} features, but ParametricUMAP is expecting {self.n_features_in_} features as input"
+            )
+        layouts = [[size for size in shape if size > 1] for shape in (rows.shape, model.row_shape)]
+        if min(map(len, layouts)) > 1 and layouts[0] != layouts[1]:
+            raise ValueError(f"the rows of X have shape {rows.shape}, but the model was fitted on {model.row_shape}")
+        model.encoder.to(checked_device(self.device))
+        return model.embed(rows)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the fitted model as one safetensors file. An older file stays whole until the new one is."""
+        check_is_fitted(self)
+        parameters = self.get_params(deep=False)
+        del parameters["encoder"], parameters["device"]
+        if not isinstance(self.random_state, numbers.Integral):
+            parameters["random_state"] = None
+        names = getattr(self, "feature_names_in_", None)
+        fitted = Fitted(self._model, self.embedding_, self.loss_history_, self.stop_reason_)
+        _store.write(os.fsdecode(path), fitted, parameters, None if names is None else list(names))
+
+    @classmethod
+    def load(
+        cls, path: str | os.PathLike[str], encoder: torch.nn.Module | None = None, *, device: str | torch.device = "cpu"
+    ) -> Self:
+        """Read what `save` wrote. A model of your own network needs an `encoder` of the same shape, which is copied."""
+        place = checked_device(device)
+        fitted, parameters, names = _store.read(os.fsdecode(path), checked_encoder(encoder))
+        if unknown := sorted(parameters.keys() - (cls._get_param_names())):
+            raise FormatError(f"{path} has the parameters {unknown}: it is from a newer batchline, so upgrade")
+        fitted.model.encoder.to(place)
+        parameters = {name: tuple(value) if isinstance(value, list) else value for name, value in parameters.items()}
+        return cls(**parameters | {"encoder": encoder, "device": device})._adopt(fitted, names)
+
+    def _adopt(self, fitted: Fitted, feature_names: Any) -> Self:
+        self._model = fitted.model
+        self._n_features_out = fitted.model.dims
+        self.n_features_in_ = math.prod(fitted.model.row_shape)
+        self.embedding_ = fitted.embedding
+        self.loss_history_ = fitted.losses
+        self.best_loss_ = min(fitted.losses, default=math.inf)
+        self.stop_reason_ = fitted.stop_reason
+        vars(self).pop("feature_names_in_", None)
+        if feature_names is not None:
+            self.feature_names_in_ = np.asarray(feature_names, object)
+        return self
+
+    @property
+    def encoder_(self) -> torch.nn.Module:
+        """The trained network."""
+        check_is_fitted(self)
+        return self._model.encoder
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = tags.input_tags.three_d_array = True
+        tags.transformer_tags.preserves_dtype = ["float32"]
+        return tags

@@ -1,0 +1,68 @@
+"""The default encoder, and the running of any encoder."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from batchline.umap._layout import START_DEVIATION
+from batchline.umap._rows import Float32s, Floats
+
+_WHITENING = 0.6
+
+
+class Mlp(nn.Module):
+    """A ReLU network on principal components."""
+
+    OUTPUT_GAIN = 8.0  # the size of a picture, so that the last layer's weights can stay near the others'
+
+    def __init__(self, widths: Sequence[int]) -> None:
+        super().__init__()
+        self.widths = tuple(widths)
+        self.register_buffer("input_gain", torch.ones(widths[0], dtype=torch.float32))
+        self.layers = nn.ModuleList(nn.Linear(*pair, dtype=torch.float32) for pair in itertools.pairwise(widths))
+
+    def forward(self, scores: torch.Tensor) -> torch.Tensor:
+        values = scores * self.input_gain
+        *hidden, last = self.layers
+        for layer in hidden:
+            values = layer(values).relu_()
+        return last(values) * self.OUTPUT_GAIN
+
+    def whiten(self, deviations: Float32s) -> None:
+        """Even out the components, in part: the lesser ones are learned much sooner, and their noise stays small."""
+        if deviations[0]:
+            gain = np.maximum(deviations / deviations[0], 0.05) ** -_WHITENING
+            self.input_gain.copy_(torch.from_numpy(gain / np.sqrt(np.mean((gain * deviations) ** 2))))
+
+    @torch.no_grad()
+    def start_as_pca(self, first_deviation: float) -> None:
+        """Make the output the leading components, carried through each layer by a pair of units for each sign."""
+        *hidden, last = self.layers
+        dims = min(self.widths[0], self.widths[-1], *(width // 2 for width in self.widths[1:-1]))
+        if not dims or not first_deviation:
+            return
+        carried = torch.eye(dims)  # how to read the components from the leading values of the layer before
+        for layer in hidden:
+            layer.weight[: 2 * dims] = layer.bias[: 2 * dims] = 0
+            layer.weight[: 2 * dims, : carried.shape[1]] = torch.cat([carried, -carried])
+            carried = torch.cat([torch.eye(dims), -torch.eye(dims)], dim=1)
+        scale = START_DEVIATION / (first_deviation * self.OUTPUT_GAIN * self.input_gain[:dims, None])
+        last.weight[:dims] = last.bias[:dims] = 0
+        last.weight[:dims, : carried.shape[1]] = carried * scale
+
+
+def run(encoder: nn.Module, inputs: Floats, dims: int) -> torch.Tensor:
+    """The encoder's points for `inputs`, as `float32` on its device."""
+    weights = next(weights for weights in encoder.parameters() if weights.is_floating_point())
+    points: Any = encoder(torch.from_numpy(inputs).to(weights.device, weights.dtype))
+    if not isinstance(points, torch.Tensor) or points.shape != (len(inputs), dims):
+        found = f"shape {tuple(points.shape)}" if isinstance(points, torch.Tensor) else f"a {type(points).__name__}"
+        raise ValueError(
+            f"for inputs of shape {inputs.shape} and n_components={dims}, the encoder must give a tensor of shape "
+            f"{(len(inputs), dims)}, but it gave {found}"
+        )
+    return points.float()

@@ -1,0 +1,175 @@
+"""Whatever the user passed as `x`, read a piece at a time as finite floats."""
+
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+import scipy.sparse
+import torch
+from numpy.typing import NDArray
+
+from batchline._errors import EmptyError
+from batchline._loader.loader import DataLoader
+from batchline._sources.adapt import as_source, is_indexed
+from batchline._sources.views import Subset
+
+Floats: TypeAlias = NDArray[np.floating[Any]]
+Float32s: TypeAlias = NDArray[np.float32]
+Indices: TypeAlias = NDArray[np.int64]
+Selection: TypeAlias = slice | Indices
+
+_PIECE_VALUES = 2**20
+_PIECE_ROWS = 2**13
+
+
+class Rows:
+    """`rows[selection]` is a new 2-D array: `float64` where `float32` would lose digits, and each row flattened."""
+
+    def __init__(self, data: Any) -> None:
+        self._length, self._read = _reader(data)
+        if not self._length:
+            raise EmptyError("x has 0 samples, but at least 1 is required")
+        self.shape: tuple[int, ...] = _numbers(self._read(slice(0, 1))).shape[1:]
+        if not self.shape:
+            raise ValueError(
+                f"expected rows of numbers, but x is a 1-D array of {self._length}. Reshape your data: "
+                "x.reshape(-1, 1) if it has a single feature, x.reshape(1, -1) if it is a single sample"
+            )
+        self.width = math.prod(self.shape)
+        if not self.width:
+            raise ValueError(
+                f"x has 0 feature(s) (shape={(self._length, *self.shape)}) while a minimum of 1 is required."
+            )
+        self._columns = list(data.columns) if hasattr(data, "iloc") else None
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, selection: Selection) -> Floats:
+        found = _numbers(self._read(selection))
+        if found.shape[1:] != self.shape:
+            raise ValueError(
+                f"row {self._number(selection, 0)} has shape {found.shape[1:]}, but row 0 has {self.shape}"
+            )
+        narrow = np.can_cast(found.dtype, np.float32)
+        values = np.array(found, np.float32 if narrow else np.float64, order="C").reshape(len(found), self.width)
+        if found.dtype.kind == "f" and not np.isfinite(values).all():
+            row, column = np.argwhere(~np.isfinite(values))[0].tolist()
+            raise ValueError(
+                f"x has {'NaN' if np.isnan(values[row, column]) else 'infinity'} in row "
+                f"{self._number(selection, row)}, column {self._columns[column] if self._columns else column!r}: "
+                "fill in or drop such values first"
+            )
+        return values
+
+    def pieces(self, start: int = 0, stop: int | None = None, most: int = _PIECE_ROWS) -> Iterator[slice]:
+        """Consecutive runs of rows, each of a few megabytes at most."""
+        stop = self._length if stop is None else stop
+        size = max(1, min(most, _PIECE_VALUES // self.width))
+        return (slice(first, min(first + size, stop)) for first in range(start, stop, size))
+
+    @staticmethod
+    def _number(selection: Selection, row: int) -> int:
+        return int(selection.start + row if isinstance(selection, slice) else selection[row])
+
+
+def _reader(data: Any) -> tuple[int, Callable[[Selection], Any]]:
+    if scipy.sparse.issparse(data):
+        matrix = data.tocsr()
+        return matrix.shape[0], lambda selection: matrix[selection].toarray()
+    if hasattr(data, "iloc"):
+        return len(data), lambda selection: _from_frame(data.iloc[selection])
+    if isinstance(data, list | tuple) and not _holds_samples(data):
+        try:
+            data = np.asarray(data)
+        except ValueError as error:
+            raise ValueError(f"the rows of x must all have one shape: {error}") from None
+    elif hasattr(data, "__array__") and not hasattr(data, "__getitem__"):
+        data = np.asarray(data)
+    if isinstance(data, np.ndarray | torch.Tensor):
+        if not data.ndim:
+            raise ValueError(f"expected rows of numbers, but x is the single value {data!r}")
+        return len(data), data.__getitem__
+    source = as_source(data) if isinstance(data, str | os.PathLike) or hasattr(data, "__getitem__") else data
+    if not is_indexed(source):
+        raise TypeError(
+            "x is read several times, so it must be an array, a DataFrame, a tensor or a dataset with __len__ and "
+            f"__getitem__, not {type(data).__name__}"
+        )
+    return len(source), lambda selection: _from_source(source, selection)
+
+
+def _holds_samples(items: list[Any] | tuple[Any, ...]) -> bool:
+    """Whether this is (images, labels), or a list of tensors or of records like (image, label): not plain rows."""
+    first = items[0] if items else None
+    if isinstance(items, tuple):
+        return _is_record(items, 2)
+    return isinstance(first, Mapping | torch.Tensor) or (isinstance(first, tuple) and _is_record(first, 1))
+
+
+def _is_record(fields: tuple[Any, ...], least_rank: int) -> bool:
+    shapes = [getattr(field, "shape", ()) for field in fields]
+    return len(set(shapes)) > 1 and len(shapes[0]) >= least_rank
+
+
+def _from_frame(frame: Any) -> Any:
+    if frame.ndim == 1 or all(isinstance(dtype, np.dtype) and dtype.kind in "biufc" for dtype in frame.dtypes):
+        return frame.to_numpy()
+    values = np.empty(frame.shape)
+    for place, (name, column) in enumerate(frame.items()):
+        try:
+            if column.dtype.kind in "mMc":
+                raise TypeError(f"its type is {column.dtype}")
+            values[:, place] = column.to_numpy(np.float64, na_value=np.nan)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"column {name!r} of x does not hold real numbers: {error}") from None
+    return values
+
+
+def _from_source(source: Any, selection: Selection) -> Any:
+    indices = np.arange(selection.start, selection.stop) if isinstance(selection, slice) else selection
+    with DataLoader(Subset(source, indices), len(indices), seed=0, distributed=False) as loader:
+        batch = next(iter(loader))
+    return _inputs_of(batch)
+
+
+def _inputs_of(batch: Any) -> Any:
+    """The field to embed: a tuple's first, a dict's "x" or its only one, or all of a table's columns."""
+    if isinstance(batch, tuple):
+        return _inputs_of(batch[0])
+    if not isinstance(batch, Mapping):
+        return batch
+    fields = {key: value for key, value in batch.items() if not str(key).startswith("__")}
+    if "x" in fields:
+        return fields["x"]
+    columns = [_numbers(value, f"field {key!r} of x") for key, value in fields.items()]
+    if columns and all(column.ndim == 1 for column in columns):
+        return np.stack(columns, axis=1)
+    if len(columns) == 1:
+        return columns[0]
+    raise ValueError(
+        f'the samples of x have the fields {list(fields)}: name the one to embed "x", or put it first in a tuple'
+    )
+
+
+def _numbers(batch: Any, name: str = "x") -> NDArray[Any]:
+    if isinstance(batch, torch.Tensor):
+        tensor = batch.detach().cpu()
+        batch = (tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor).numpy()
+    if isinstance(batch, np.ma.MaskedArray) and batch.dtype.kind in "biuf":
+        batch = batch.astype(np.float64).filled(np.nan)
+    text = isinstance(batch, list) and batch and isinstance(batch[0], str | bytes)
+    array = np.asarray(batch[:1] if text else batch)
+    if array.dtype.kind == "c":
+        raise ValueError(f"Complex data not supported: {name} must hold real numbers")
+    if array.dtype.kind in "SUMm" or array.dtype.names:
+        found = "text or undecoded bytes" if array.dtype.kind in "SU" else array.dtype
+        raise ValueError(f"{name} must hold numbers, not {found}")
+    if array.dtype.kind in "biuf":
+        return array
+    try:
+        return array.astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{name} must hold numbers: {error}") from None
