@@ -170,7 +170,7 @@ class Stream:
 
 
 def as_node(data: Any) -> Node:
-    if isinstance(data, Stream):
+    if isinstance(data, Stream) and type(data).__iter__ is Stream.__iter__:
         return data._node
     if isinstance(data, str | bytes | os.PathLike):
         raise TypeError("text or a path is not a stream of items: use Stream.shards for tar files, or open the file")
