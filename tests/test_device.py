@@ -1,0 +1,83 @@
+import asyncio
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from datasets_for_tests import Calls, fails_at
+from support import same
+
+import batchline as bl
+
+cuda = pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a CUDA device")
+no_cuda = pytest.mark.skipif(torch.cuda.device_count() > 0, reason="needs a machine with no CUDA device")
+WORKERS = [{}, {"num_workers": 2, "backend": "threads"}, {"num_workers": 2, "backend": "processes"}]
+
+
+@no_cuda
+def test_without_an_accelerator_pin_memory_warns_once_and_gives_tensors():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        loader = bl.DataLoader(np.arange(4), 4, pin_memory=True)
+        assert same([*loader, *loader], [torch.arange(4)] * 2)
+    assert [(w.filename, "no accelerator" in str(w.message)) for w in caught] == [(__file__, True)]
+
+
+@pytest.mark.parametrize("device", ["cuda:99", "nonsense", "xpu:99"])
+def test_a_device_that_is_not_there_is_an_error(device):
+    with pytest.raises(ValueError, match="there"):
+        bl.DataLoader([1], device=device)
+
+
+@pytest.mark.parametrize("workers", WORKERS)
+@pytest.mark.parametrize("device", ["cpu", "meta", pytest.param("cuda", marks=cuda)])
+def test_loading_a_step_ahead_changes_neither_the_state_nor_an_errors_turn(device, workers):
+    loader = bl.DataLoader(Calls(8, fails_at({5})), 2, device=device, **workers)
+    batches = iter(loader)
+    for step in (1, 2):
+        assert next(batches).device.type == device and loader.step == step
+    with pytest.raises(KeyError):
+        next(batches)
+    assert len(list(batches)) == 1 and loader.batch(0).device.type == device
+
+
+@cuda
+@pytest.mark.parametrize("workers", WORKERS)
+def test_copies_are_ordered_with_a_slow_consumer_on_its_own_stream(workers):
+    data = np.arange(64, dtype=np.float32)[:, None].repeat(1 << 19, 1)
+    sums = []
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for batch in bl.DataLoader({"x": data, "name": ["a"] * 64}, 2, device="cuda", **workers):
+            early = batch["x"].double().mean()
+            torch.cuda._sleep(20_000_000)  # the batch is dropped long before this has run
+            sums.append((early, batch["x"].double().mean()))
+    torch.cuda.synchronize()
+    assert [(a.item(), b.item()) for a, b in sums] == [(2 * step + 0.5,) * 2 for step in range(32)]
+
+
+@cuda
+@pytest.mark.parametrize("workers", WORKERS)
+def test_pinned_buffers_are_reused_but_not_while_held(workers):
+    data = np.arange(200, dtype=np.float32)[:, None].repeat(50_000, 1)
+    addresses, kept = set(), None
+    for batch in bl.DataLoader(data, 2, pin_memory=True, **workers):
+        assert batch.is_pinned()
+        addresses.add(batch.data_ptr())
+        kept = batch if kept is None else kept
+    assert len(addresses) < 12 and same(kept, torch.from_numpy(data[:2]))
+
+
+@cuda
+def test_dtypes_objects_and_async_reach_the_device():
+    class Custom:
+        def to(self, device):
+            return device.type
+
+    sample = (torch.ones(2).bfloat16(), np.ones(2, np.complex64), True, Custom())
+
+    async def main():
+        return [batch async for batch in bl.DataLoader([sample], device="cuda:0")]
+
+    [(*tensors, objects)] = asyncio.run(main())
+    assert [t.dtype for t in tensors if t.is_cuda] == [torch.bfloat16, torch.complex64, torch.bool]
+    assert objects == ["cuda"]

@@ -1,0 +1,106 @@
+import os
+
+import numpy as np
+import pytest
+
+import batchline as bl
+from batchline._context.ranks import detect, ranks_on_this_machine
+from batchline._workers import cores
+
+SRUN = {"SLURM_PROCID": "2", "SLURM_STEP_NUM_TASKS": "4", "SLURM_STEP_ID": "0", "SLURM_NTASKS": "9"}
+MPI = {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "3"}
+TORCHRUN = {"RANK": "5", "WORLD_SIZE": "8"}
+
+
+@pytest.fixture
+def launch(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith(("SLURM_", "OMPI_")) or name.endswith(("RANK", "WORLD_SIZE")):
+            monkeypatch.delenv(name)
+    return lambda variables: [monkeypatch.setenv(*pair) for pair in variables.items()]
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({}, (0, 1)),
+        (SRUN, (2, 4)),
+        (SRUN | MPI, (1, 3)),
+        (SRUN | MPI | TORCHRUN, (5, 8)),
+        ({"SLURM_NTASKS": "4"}, (0, 1)),
+        ({"SLURM_NTASKS": "4", "SLURM_PROCID": "0"}, (0, 1)),
+        (SRUN | {"SLURM_STEP_ID": "-5"}, (0, 1)),
+        (SRUN | {"SLURM_STEP_ID": str(0xFFFFFFFA)}, (0, 1)),
+    ],
+)
+def test_the_innermost_launcher_answers(launch, variables, expected):
+    launch(variables)
+    assert detect()[:2] == expected
+
+
+@pytest.mark.parametrize(("rank", "message"), [("x", "RANK must be an integer"), ("8", "RANK=8 and WORLD_SIZE=8")])
+def test_a_wrong_environment_is_named(launch, rank, message):
+    launch(TORCHRUN | {"RANK": rank})
+    with pytest.raises(ValueError, match=message):
+        detect()
+
+
+def test_saying_nothing_under_a_launcher_names_the_choices(launch):
+    launch(TORCHRUN)
+    loader = bl.DataLoader(np.arange(16))
+    for use in (len, list, bl.DataLoader.state_dict):
+        with pytest.raises(ValueError, match=r"rank 5 of 8 under torchrun.*distributed=True.*distributed=False.*rank="):
+            use(loader)
+    assert len(bl.DataLoader(np.arange(16), distributed=False)) == 16
+
+
+def test_ranks_that_start_after_the_loader_was_made_and_used_are_found(launch):
+    loader = bl.DataLoader(np.arange(16), distributed=True)
+    assert len(loader) == 16
+    launch(TORCHRUN)
+    assert [int(batch[0]) for batch in loader] == [5, 13] and loader.seed == 0
+
+
+def test_a_seed_left_out_is_fresh_on_one_rank():
+    assert bl.DataLoader([1]).seed != bl.DataLoader([1]).seed
+
+
+@pytest.mark.parametrize(("node", "expected"), [(0, 2), (2, 2), (3, 1)])
+def test_slurm_tells_the_ranks_on_this_machine(launch, node, expected):
+    launch(SRUN | {"SLURM_STEP_TASKS_PER_NODE": "2(x3),1", "SLURM_NODEID": str(node)})
+    assert ranks_on_this_machine() == expected
+
+
+@pytest.mark.parametrize(
+    ("variables", "allowed", "quota", "expected"),
+    [
+        ({}, 32, float("inf"), 32),
+        ({}, 32, 2.5, 2),
+        ({}, 32, 0.5, 1),
+        ({"LOCAL_WORLD_SIZE": "4"}, 32, float("inf"), 8),
+        ({"LOCAL_WORLD_SIZE": "4"}, 8, float("inf"), 2),
+        ({"LOCAL_WORLD_SIZE": "4"}, 32, 8, 2),
+        ({"OMPI_COMM_WORLD_LOCAL_SIZE": "4"}, 8, float("inf"), 8),
+    ],
+)
+def test_auto_takes_this_ranks_share(launch, monkeypatch, variables, allowed, quota, expected):
+    launch(variables)
+    monkeypatch.setattr(os, "cpu_count", lambda: 32)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(allowed)), raising=False)
+    monkeypatch.setattr(cores, "cgroup_quota", lambda: quota)
+    loader = bl.DataLoader([0], num_workers="auto", backend="threads", transform=lambda _: bl.worker_info().num_workers)
+    assert next(iter(loader))[0] == expected
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/a/b\n", {"a/b/cpu.max": "max 100000", "a/cpu.max": "150000 100000", "cpu.max": "400000 100000"}),
+        ("3:cpu,cpuacct:/x\n2:memory:/x\n", {"cpu,cpuacct/cpu.cfs_quota_us": "3", "cpu,cpuacct/cpu.cfs_period_us": "2"}),
+    ],
+)
+def test_the_tightest_cgroup_quota_counts(tmp_path, membership, files):
+    for name, text in {"self": membership, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert cores.cgroup_quota(tmp_path, tmp_path / "self") == 1.5

@@ -1,0 +1,91 @@
+import random
+
+import numpy as np
+import pytest
+import torch
+from datasets_for_tests import Calls, Noisy
+from support import check_promises, same
+
+import batchline as bl
+from batchline._context import seeding
+
+
+def test_every_source_of_randomness_keeps_the_promises_and_no_stream_is_shared():
+    epochs = check_promises(Noisy(with_torch=True), batch_size=3, shuffle=True)
+    draws = torch.as_tensor(np.concatenate([batch["draws"] for batches in epochs for batch in batches]))
+    assert len(draws.unique()) == draws.numel()
+    assert all((batch["epochs"] == number).all() for number in (0, 1) for batch in epochs[number])
+
+
+@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
+def test_every_start_method_gives_the_inline_bytes_with_lambdas_too(method):
+    def make(**workers):
+        noise = lambda sample: {**sample, "more": np.random.rand(3000), "text": str(random.random())}  # noqa: E731
+        return bl.DataLoader(Noisy(with_torch=True), 3, True, seed=0, transform=noise, **workers)
+
+    inline = make()
+    with make(num_workers=2, multiprocessing_context=method, persistent_workers=True) as loader:
+        assert same([list(loader), list(loader)], [list(inline), list(inline)])
+
+
+def test_rng_follows_the_position_through_any_batch_size_world_size_and_threads():
+    def draws(size, ranks, **workers):
+        dataset = Calls(12, lambda i: (i, bl.rng().random()))
+        more = lambda sample: (*sample, bl.rng().random())  # noqa: E731
+        loaders = [
+            bl.DataLoader(dataset, size, True, seed=0, transform=more, rank=r, world_size=ranks, **workers)
+            for r in range(ranks)
+        ]
+        return sorted(row for loader in loaders for batch in loader for row in zip(*batch, strict=True))
+
+    assert draws(1, 1) == draws(5, 1) == draws(2, 3) == draws(4, 2, num_workers=3, backend="threads")
+    assert all(first != second for _, first, second in draws(1, 1))
+
+
+def test_batch_methods_are_used_and_keyed_by_the_batch():
+    class Batched(Calls):
+        def __getitems__(self, indices):
+            assert type(indices) is list
+            return [("items", value) for value in bl.rng().random(len(indices))]
+
+        def __getbatch__(self, indices):
+            return "batch", bl.rng().random(len(indices))
+
+    assert check_promises(Batched(7, None), batch_size=3)[0][0][0] == "batch"
+    collate = lambda samples: (*bl.collate(samples), bl.rng().random())  # noqa: E731
+    kinds, values, drawn = check_promises(Batched(7, None), batch_size=3, collate_fn=collate)[0][0]
+    assert kinds == ["items"] * 3 and drawn not in values
+
+
+def test_views_pass_seed_and_set_epoch_to_their_parts():
+    epochs = check_promises(bl.Concat(Noisy(4), bl.Subset(Noisy(), [1, 2, 3])), batch_size=7)
+    assert (epochs[1][0]["epochs"] == 1).all() and len(np.unique(epochs[0][0]["draws"])) == 35
+
+
+@pytest.mark.parametrize("normals", [0, 1])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_consumers_generators_are_never_disturbed(workers, normals):
+    def draws(batches):
+        random.seed(0), np.random.seed(0), torch.manual_seed(0), np.random.randn(normals)
+        return [(random.gauss(0, 1), np.random.randn(), np.random.rand(), torch.randn(1).item()) for _ in batches]
+
+    dataset = Noisy(with_torch=True)
+    sampler = torch.utils.data.RandomSampler(dataset)
+    assert draws(bl.DataLoader(dataset, 3, sampler=sampler, num_workers=workers)) == draws(range(4))
+
+
+def test_numpy_is_seeded_alike_where_its_memory_cannot_be_reached(monkeypatch):
+    expected = list(bl.DataLoader(Noisy(), 3, seed=0))
+    monkeypatch.setattr(seeding, "_twister_words", lambda bits: None)
+    assert same(list(bl.DataLoader(Noisy(), 3, seed=0)), expected)
+
+
+def test_threads_seed_no_globals():
+    random.seed(0)
+    found = next(iter(bl.DataLoader(Calls(1, lambda _: random.random()), num_workers=1, backend="threads")))
+    assert found[0] == random.Random(0).random()
+
+
+def test_outside_a_loader_nothing_is_set():
+    list(bl.DataLoader(Noisy(), 3))
+    assert bl.rng().random() != bl.rng().random() and bl.epoch() == 0 and bl.worker_info() is None

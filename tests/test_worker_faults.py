@@ -1,0 +1,208 @@
+import contextlib
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+
+import numpy as np
+import psutil
+import pytest
+from datasets_for_tests import Calls, Noisy, flat
+from support import run_script, same
+
+import batchline as bl
+
+METHODS = ["fork", "forkserver", "spawn"]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_killed_worker_gives_a_warning_and_the_same_batches(method):
+    loader = bl.DataLoader(Noisy(60), 2, True, seed=0, num_workers=2, multiprocessing_context=method)
+    found = []
+    with pytest.warns(RuntimeWarning, match="SIGKILL.*A new worker takes over"):
+        for step, batch in enumerate(loader):
+            found.append(batch)
+            if step in (3, 17):
+                victim = multiprocessing.active_children()[0]
+                os.kill(victim.pid, signal.SIGKILL)
+                victim.join()
+    assert same(found, list(bl.DataLoader(Noisy(60), 2, True, seed=0))) and loader.stats().restarts == 2
+
+
+def test_a_persistent_worker_that_dies_between_epochs_is_replaced():
+    with bl.DataLoader(range(9), num_workers=1, persistent_workers=True) as loader:
+        list(loader)
+        multiprocessing.active_children()[0].kill()
+        with pytest.warns(RuntimeWarning, match="exited unexpectedly"):
+            assert flat(loader) == list(range(9))
+
+
+@pytest.mark.parametrize(
+    ("die", "fate"), [(lambda: os.kill(os.getpid(), signal.SIGKILL), "SIGKILL"), (lambda: os._exit(3), "exit code 3")]
+)
+def test_a_sample_that_always_kills_is_named_at_its_turn(die, fate):
+    batches = iter(bl.DataLoader(Calls(12, lambda i: die() if i == 7 else i), 3, num_workers=2))
+    with pytest.warns(RuntimeWarning):
+        assert flat([next(batches), next(batches)]) == list(range(6))
+        with pytest.raises(bl.WorkerError, match=rf"{fate}.*index 7.*indices \[6, 7, 8\].*killed two workers"):
+            next(batches)
+    assert flat(batches) == [9, 10, 11]
+
+
+def test_workers_that_cannot_start_are_not_started_for_ever():
+    with pytest.warns(RuntimeWarning), pytest.raises(bl.WorkerError, match="while starting, for the second time"):
+        list(bl.DataLoader([1], num_workers=1, worker_init_fn=lambda _: os._exit(1)))
+
+
+def test_a_sample_that_calls_exit_is_an_error():
+    with pytest.raises(bl.WorkerError, match="SystemExit"):
+        list(bl.DataLoader(Calls(2, sys.exit), num_workers=1))
+
+
+@pytest.mark.parametrize("workers", ["num_workers=2", "num_workers=2, backend='threads'", "num_workers=0"])
+def test_a_sample_that_hangs_is_named_and_the_program_can_exit(workers):
+    result = run_script(
+        f"""
+        import time, batchline as bl
+        list(bl.DataLoader(range(12), 3, timeout=2, transform=lambda i: time.sleep(999 * (i == 7)), {workers}))
+        """,
+        check=False,
+        timeout=60,
+    )
+    last = result.stderr.splitlines()[-1]
+    assert last.startswith("batchline.LoaderTimeout: DataLoader timed out after 2 seconds: worker ")
+    assert last.endswith("is in the sample at index 7")
+
+
+def test_after_a_timeout_the_iterator_goes_on_from_the_same_batch(tmp_path):
+    def load(index):
+        time.sleep(999 * (index == 2 and not (tmp_path / "mended").exists()))
+        return index
+
+    batches = iter(bl.DataLoader(Calls(4, load), num_workers=1, timeout=1.5))
+    assert flat([next(batches), next(batches)]) == [0, 1]
+    with pytest.raises(bl.LoaderTimeout):
+        next(batches)
+    assert not multiprocessing.active_children()
+    (tmp_path / "mended").touch()
+    assert flat(batches) == [2, 3]
+
+
+@contextlib.contextmanager
+def stuck_consumer(arguments):
+    """A consumer in a process group of its own, with two workers stuck in samples."""
+    code = f"""
+        import ctypes, os, signal, time, batchline as bl
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        consumer = os.getpid()
+        def load(index):
+            os.write(1, b"%d\\n" % os.getpid())
+            time.sleep(999) if os.getpid() == consumer else ctypes.PyDLL(None).sleep(999)  # with the GIL held
+        list(bl.DataLoader(range(9), transform=load, num_workers=2, {arguments}))
+    """
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", textwrap.dedent(code)], start_new_session=True, **pipes) as consumer:
+        try:
+            yield consumer, [psutil.Process(int(consumer.stdout.readline())) for _ in range(2)]
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(consumer.pid, signal.SIGKILL)
+
+
+def all_end(processes, seconds=3):
+    def alive(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.status() != psutil.STATUS_ZOMBIE
+
+    deadline = time.monotonic() + seconds
+    while any(map(alive, processes)) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return not any(map(alive, processes))
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_no_worker_outlives_a_killed_consumer(method):
+    with stuck_consumer(f"multiprocessing_context='{method}'") as (consumer, workers):
+        consumer.kill()
+        assert all_end(workers)
+
+
+@pytest.mark.parametrize("arguments", [*(f"multiprocessing_context='{m}'" for m in METHODS), "backend='threads'"])
+def test_ctrl_c_gives_one_traceback_and_an_exit(arguments):
+    with stuck_consumer(arguments) as (consumer, workers):
+        os.killpg(consumer.pid, signal.SIGINT)
+        errors = consumer.communicate(timeout=10)[1]
+        assert errors.count("Traceback") == 1 and errors.endswith("KeyboardInterrupt\n") and all_end(workers)
+
+
+@pytest.mark.parametrize("arguments", ["backend='processes'", "backend='threads', transform=abs", "backend='threads'"])
+def test_hundreds_of_breaks_leak_nothing(arguments):
+    run_script(f"""
+        import gc, numpy as np, psutil, batchline as bl
+        gc.disable()
+        loader, me = bl.DataLoader(np.ones((64, 50_000)), 4, num_workers=2, {arguments}), psutil.Process()
+        def after(breaks):
+            for _ in range(breaks):
+                for batch in loader:
+                    break
+            return me.num_fds(), me.num_threads(), len(me.children()), me.memory_info().rss
+        before, now = after(20), after(200)
+        assert now[0] == before[0] and now[1] <= before[1] + 2 and now[2] == 0, (before, now)
+        assert now[3] < before[3] + 40e6, (before, now)
+    """)
+
+
+def test_a_break_does_not_wait_for_stuck_workers():
+    for _ in bl.DataLoader(Calls(9, lambda i: time.sleep(999 * i)), num_workers=2):
+        break
+    assert not multiprocessing.active_children()
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        *(f"multiprocessing_context='{method}', transform=slow" for method in METHODS),
+        "backend='threads', transform=slow",
+        "backend='threads', transform=lambda x: bl.collate([x] * 200)[0]",
+        "backend='threads'",
+        "backend='processes', persistent_workers=True",
+    ],
+)
+def test_a_script_that_ends_with_a_live_iterator_exits_in_silence(arguments):
+    code = f"""
+        import time, numpy as np, batchline as bl
+        slow = lambda x: time.sleep(999 * (x[0] > 0))
+        batches = iter(bl.DataLoader(np.arange(4e6).reshape(99 + 1, -1), num_workers=2, {arguments}))
+        next(batches)
+    """
+    result = run_script(code, timeout=60, env={**os.environ, "PYTHONWARNINGS": "error::ResourceWarning"})
+    assert result.stdout == result.stderr == ""
+
+
+@pytest.mark.parametrize("backend", ["threads", "processes"])
+def test_a_fork_of_the_consumer_leaves_its_workers_alone(backend):
+    run_script(f"""
+        import os, sys, numpy as np, batchline as bl
+        loader = bl.DataLoader(np.arange(9), num_workers=2, backend="{backend}", persistent_workers=True)
+        batches = iter(loader)
+        next(batches), next(batches)
+        if not (child := os.fork()):
+            del batches
+            os._exit(len(list(loader)))
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 9
+        assert len(list(batches)) == 7 and loader.stats().restarts == 0
+    """)
+
+
+def test_closing_from_another_thread_ends_a_wait():
+    loader = bl.DataLoader(np.arange(4), num_workers=1, transform=lambda _: time.sleep(999))
+    closer = threading.Timer(0.5, loader.close)
+    closer.start()
+    with pytest.raises(bl.Error, match="closed"):
+        list(loader)
+    closer.join()
+    assert not multiprocessing.active_children()
