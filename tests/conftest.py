@@ -1,4 +1,7 @@
+import gc
+import multiprocessing
 import os
+import threading
 from pathlib import Path
 
 import pytest
@@ -18,6 +21,13 @@ def shared():
     if not folder.is_dir():
         pytest.skip("there is no ../shared")
     return folder
+
+
+@pytest.fixture
+def no_leftovers():
+    """For tests that count processes: an earlier test's traceback may still hold an iterator."""
+    if multiprocessing.active_children() or threading.active_count() > 1:
+        gc.collect()
 
 
 @pytest.fixture(scope="session", autouse=True)

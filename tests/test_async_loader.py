@@ -9,6 +9,8 @@ from support import run_script, same
 
 import batchline as bl
 
+pytestmark = pytest.mark.usefixtures("no_leftovers")
+
 
 async def collect(batches):
     return [batch async for batch in batches]

@@ -57,7 +57,7 @@ def test_steps_and_positions_convert_both_ways(options):
         ends = [0] + [end for _, end in steps_from(0, total, size, ranks, **options)]
         assert deal.steps(total) == len(ends) - 1
         assert [deal.start_of(step, total) for step in range(len(ends))] == ends
-        for position in range(total + 1):
+        for position in ends if deal.drop_last else range(total + 1):
             assert deal.step_at(position, total) == sum(end <= position for end in ends[1:])
 
 

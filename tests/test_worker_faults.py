@@ -16,6 +16,7 @@ from support import run_script, same
 
 import batchline as bl
 
+pytestmark = pytest.mark.usefixtures("no_leftovers")
 METHODS = ["fork", "forkserver", "spawn"]
 
 
@@ -154,6 +155,14 @@ def test_hundreds_of_breaks_leak_nothing(arguments):
         assert now[0] == before[0] and now[1] <= before[1] + 2 and now[2] == 0, (before, now)
         assert now[3] < before[3] + 40e6, (before, now)
     """)
+
+
+@pytest.mark.parametrize("policy", [{}, {"on_error": "skip", "max_errors": 0}])
+def test_a_loop_left_by_an_error_ends_its_workers_without_the_garbage_collector(policy):
+    with contextlib.suppress(ZeroDivisionError):
+        for _ in bl.DataLoader(Calls(99, lambda i: 1 / (i - 2)), num_workers=2, **policy):
+            assert len(multiprocessing.active_children()) == 2
+    assert not multiprocessing.active_children()
 
 
 def test_a_break_does_not_wait_for_stuck_workers():

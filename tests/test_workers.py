@@ -19,6 +19,7 @@ from support import run_script, same
 import batchline as bl
 from batchline._native.core import address_of
 
+pytestmark = pytest.mark.usefixtures("no_leftovers")
 both = pytest.mark.parametrize("backend", ["threads", "processes"])
 linux = pytest.mark.skipif(not on_linux, reason="needs Linux")
 

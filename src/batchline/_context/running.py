@@ -57,6 +57,7 @@ class Scope:
 class _Running(threading.local):
     scope: Scope | None = None
     worker: WorkerInfo | None = None
+    shares_globals = False  # with other workers, as a worker thread does
     # Cell 0 holds the place in its batch of the sample being loaded, or -1, for whoever watches this worker.
     progress = memoryview(bytearray(8)).cast("q")
 

@@ -1,6 +1,7 @@
 """What a worker computes: from a task to a batch."""
 
 import errno
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
@@ -113,13 +114,17 @@ class BatchJob:
     def load(self, source: Any, task: Task) -> Loaded:
         """The batch of `source[i]` for the task's indices."""
         outer = running.scope
+        unseeded_torch = self._seeded and "torch" not in sys.modules
         kept = get_globals() if self._seeded and not self._own_process else None
         try:
-            return _Loading(self, source, task).run()
+            loaded = _Loading(self, source, task).run()
         finally:
             running.scope = outer
             if kept is not None:
                 set_globals(kept)
+        # If a sample was the first to import PyTorch, it found that unseeded.
+        again = unseeded_torch and "torch" in sys.modules and source is self.dataset
+        return self.load(source, task) if again else loaded
 
     def seed(self, key: int) -> None:
         if self._seeded:

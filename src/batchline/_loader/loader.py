@@ -106,7 +106,7 @@ class DataLoader:
 
             feed = stream_feed(source, recipe, batching, ranks, crew, worker_init_fn)
         cursor = Cursor(None if seed is None else _seed(seed), ranks)
-        self._batch_size = batching.batch_size
+        self._batching = batching
         self._setup = Setup(feed, cursor, ranks, crew, errors, Destination.checked(output, device, pin_memory))
         self._passes: weakref.WeakSet[Pass] = weakref.WeakSet()
 
@@ -136,7 +136,12 @@ class DataLoader:
 
     @property
     def batch_size(self) -> int | None:
-        return self._batch_size
+        return self._batching.batch_size
+
+    @property
+    def batch_sampler(self) -> Any:
+        """The one that was given, if any."""
+        return self._batching.sampler if self._batching.batched else None
 
     @property
     def sampler(self) -> Any:

@@ -116,10 +116,7 @@ class Pass:
             return END
         task, result = item
         if type(result) is Failure:
-            try:
-                raise result.error
-            finally:
-                del item, result  # or the traceback would hold its own exception, and with it the workers
+            raise result.take()
         batch, count, errors = result
         if errors:
             self._count_errors(errors, count, task.stride)
@@ -157,16 +154,12 @@ class Pass:
             limit *= size
         verb = "skipped" if policy.action == "skip" else "replaced"
         for failure in failures:
-            error = failure.error
             self._errors += 1
             self._stats.errors += 1
             if limit is not None and self._errors > limit:
-                error.add_note(f"this is error {self._errors} of the epoch, which is past max_errors={policy.limit}")
-                raise error
-            place = "; ".join(getattr(error, "__notes__", ()))
-            logging.getLogger("batchline").warning(
-                "%s a sample after %s: %s; %s", verb, type(error).__name__, error, place
-            )
+                failure.error.add_note(f"this is error {self._errors} of the epoch, past max_errors={policy.limit}")
+                raise failure.take()
+            logging.getLogger("batchline").warning("%s a sample after %s", verb, _line(failure.take()))
 
     def count_restarts(self) -> None:
         if (shift := self._shift) is not None:
@@ -217,3 +210,7 @@ class Pass:
     def __del__(self, finalizing: Any = sys.is_finalizing) -> None:
         if not finalizing():
             self.close()
+
+
+def _line(error: BaseException) -> str:
+    return "; ".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])

@@ -29,6 +29,7 @@ def serve(
     _detach(consumer)
     progress = progress_cells(file, info.id)
     running.worker, running.progress, running.scope = info, progress, None
+    running.shares_globals = False
     job = _start(parcel, info, binding)
     file = SlotFile(file.fd, file.stride)  # without the mappings that a fork inherits
     writer = Writer(file)

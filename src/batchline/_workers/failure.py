@@ -20,6 +20,12 @@ class Failure:
         disguised = isinstance(error, StopIteration | StopAsyncIteration) or not isinstance(error, Exception)
         self.error = _wrap(_summary(error), _notes(error), error) if disguised else error
 
+    def take(self) -> BaseException:
+        """The error, to raise it. Left here, it would be held by its own traceback, and with it the workers."""
+        error = self.error
+        del self.error
+        return error
+
     def __reduce__(self) -> tuple[Any, ...]:
         error = self.error
         try:

@@ -4,6 +4,7 @@ import contextlib
 import copyreg
 import functools
 import io
+import marshal
 import pickle
 import sys
 import types
@@ -60,7 +61,7 @@ class Pickler:
         return np.ndarray, (array.shape, short_dtype(array.dtype), bytearray(array.tobytes()))
 
     def _tensor(self, tensor: Any) -> Any:
-        if not is_plain_tensor(tensor) or vars(tensor) or not tensor.numel():
+        if not is_plain_tensor(tensor) or vars(tensor):
             return tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         return _tensor, (raw_view(tensor), tensor.dtype)
 
@@ -170,6 +171,8 @@ def _pack(content: Any, near: bool) -> bytes:
         def reducer_override(self, value: Any) -> Any:
             if isinstance(value, type) and not _importable(value):
                 classes[id(value)] = value
+            if type(value) is types.CodeType:  # cloudpickle would drop the file's name, and tracebacks their lines
+                return marshal.loads, (marshal.dumps(value),)
             if near and _shared(value):
                 return pickle.loads, (bytes(ForkingPickler.dumps(value)),)
             return super().reducer_override(value)

@@ -39,6 +39,7 @@ class ThreadPool:
 
     def _serve(self, crew: Crew, worker: int, binding: Binding | None) -> None:
         running.worker, running.progress = crew.info(worker), self._progress[worker]
+        running.shares_globals = True
         broken = None
         try:
             if binding:
@@ -46,11 +47,11 @@ class ThreadPool:
             self._job.start(crew.info(worker), False)
         except BaseException as error:
             error.add_note(f"while starting worker {worker}")
-            broken = Failure(error)
+            broken = error
         while self._work(worker, broken):
             pass
 
-    def _work(self, worker: int, broken: Failure | None) -> bool:
+    def _work(self, worker: int, broken: BaseException | None) -> bool:
         mine = self._pinned[worker]
         with self._changed:
             while not (self._closed or mine or self._anyone):
@@ -61,7 +62,7 @@ class ThreadPool:
         if ticket.wanted:
             self._progress[worker][0], self._current[worker] = -1, ticket
             try:
-                self._finished.put((ticket, broken or self._job(ticket.task)))
+                self._finished.put((ticket, self._job(ticket.task) if broken is None else Failure(broken)))
             except BaseException as error:
                 self._finished.put((ticket, Failure(error)))
             self._current[worker] = None
