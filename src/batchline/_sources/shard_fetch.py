@@ -94,7 +94,7 @@ class Fetcher:
     ) -> Entry:
         with self._cache.draft(source, redact(url), ahead=room is not None) as draft:
             if room and not old:
-                draft.reserve(room)
+                draft.reserve(_with_index(room))
             found = self._open(url, old.version if old and _is_telling(old.version) else None)
             if found is None:
                 assert old
@@ -119,14 +119,19 @@ class Fetcher:
 
 
 def _fill(draft: Draft, found: Download, name: str, stop: threading.Event | None) -> bytes:
-    draft.reserve(found.size)
+    draft.reserve(_with_index(found.size))
     compression, pieces = plain_pieces(found.pieces, name)
     for piece in pieces:
         if stop and stop.is_set():
             raise Cancelled
         draft.write(piece)
-    draft.reserve(draft.size)
+    draft.trim()
     return make_index(draft.file.fd, Stamp(draft.size), name, compression)
+
+
+def _with_index(size: int) -> int:
+    """Enough for the index of large samples, which spares a second look through the cache for room."""
+    return size + size // 1024
 
 
 def _read_file(path: str) -> Generator[bytes, None, None]:

@@ -155,6 +155,10 @@ class Draft:
             rest = rest[os.write(self.file.fd, rest) :]
         self.size = end
 
+    def trim(self) -> None:
+        """Give back what was reserved in vain, but for a little that the index may use."""
+        self.reserve(min(self._reserved, self.size + self.size // 1024))
+
     def finish(self, name: str, index: bytes) -> Lock:
         """Publish the entry, and pin it."""
         self.reserve(self.size + len(index))

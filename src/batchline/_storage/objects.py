@@ -1,7 +1,5 @@
 """Requests to web servers and object stores, through obstore. Each is a generator, so that `relay` can run it."""
 
-import functools
-import pickle
 import random
 import re
 import time
@@ -19,8 +17,11 @@ _CLIENT = {
     "read_timeout": timedelta(seconds=60),
     "connect_timeout": timedelta(seconds=10),
 }
-_PIECE = 2**20
+_PIECE = 2**18
+_PLAIN_ADDRESS = re.compile(r"(\w+://[^/?#]+)/((?:\w[\w.-]*/)*\w[\w.-]*)", re.ASCII)
 _SECRET_NAME = re.compile("secret|key|token|password|authorization|cookie|credential", re.IGNORECASE)
+
+_stores: dict[str, tuple[Any, object]] = {}
 
 
 def get(url: str, options: Mapping[str, Any], known: str | None) -> Generator[Any, None, None]:
@@ -80,30 +81,35 @@ def keys(folder: str, options: Mapping[str, Any], deep: bool) -> Generator[Any, 
 
 
 def _store(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
-    stores = require("obstore.store", "remote")
     rest = dict(options)
     client = {**_CLIENT, **rest.pop("client_options", {})}
     if is_web(url):
         # The other options are for buckets, which one shard list may name beside web addresses.
+        rest = {"retry_config": rest.get("retry_config")}
         client = {"allow_http": scheme(url) == "http", **client}
-        return stores.HTTPStore.from_url(url, client_options=client, retry_config=rest.get("retry_config")), ""
-    if any(str(value).startswith("http://") for value in (*rest.values(), *rest.get("config", {}).values())):
-        client = {"allow_http": True, **client}
-    kind, _, place = url.partition("://")
-    bucket, _, path = place.partition("/")
-    if kind.startswith("a") and "?" in path:  # Azure's shared access signature
-        path, _, rest["sas_key"] = path.partition("?")
-    try:
-        return _kept_store(f"{kind}://{bucket}", pickle.dumps((client, rest))), path
-    except (pickle.PicklingError, AttributeError, TypeError):
-        return stores.from_url(f"{kind}://{bucket}", client_options=client, **rest), path
+        if (plain := _PLAIN_ADDRESS.fullmatch(url)) is None:  # a store would drop its query, or quote its path anew
+            return _new_store(url, client, rest), ""
+        root, path = plain.groups()
+    else:
+        if any(str(value).startswith("http://") for value in (*rest.values(), *rest.get("config", {}).values())):
+            client = {"allow_http": True, **client}
+        kind, _, place = url.partition("://")
+        bucket, _, path = place.partition("/")
+        root = f"{kind}://{bucket}"
+        if kind.startswith("a") and "?" in path:  # Azure's shared access signature
+            path, _, rest["sas_key"] = path.partition("?")
+    # A store holds connections, certificates and credentials, which are slow to get.
+    if (store := _stores.get(key := repr((root, client, rest)))) is None:
+        if len(_stores) >= 16:
+            _stores.clear()
+        store = _stores[key] = (_new_store(root, client, rest), rest)  # `rest` keeps the addresses in `key` taken
+    return store[0], path
 
 
-@functools.lru_cache(16)
-def _kept_store(root: str, settings: bytes) -> Any:
-    """A store holds connections and credentials, which are slow to get."""
-    client, rest = pickle.loads(settings)
-    return require("obstore.store", "remote").from_url(root, client_options=client, **rest)
+def _new_store(root: str, client: dict[str, Any], rest: dict[str, Any]) -> Any:
+    stores = require("obstore.store", "remote")
+    # `from_url` would sign requests to the web hosts of Amazon and Azure.
+    return (stores.HTTPStore.from_url if is_web(root) else stores.from_url)(root, client_options=client, **rest)
 
 
 def _translate(error: Exception, url: str, options: Mapping[str, Any]) -> Exception:
