@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from typing import Any
 
-from batchline._context.running import epoch, keyed
+from batchline._context.running import epoch, keyed, running
 from batchline._context.seeding import kept_globals, seed_globals
 from batchline._errors import EmptyError, integer
 from batchline._native.core import mix, permute
@@ -26,11 +26,6 @@ def _unlock_in_child() -> None:
 
 
 os.register_at_fork(after_in_child=_unlock_in_child)
-
-
-def _in_worker_thread() -> bool:
-    thread = threading.current_thread()
-    return thread.name.startswith("batchline-") and thread is not threading.main_thread()
 
 
 class Generated:
@@ -64,7 +59,7 @@ class Generated:
         return Generated.__getitems__(self, [index])[0]
 
     def __getitems__(self, indices: Iterable[int]) -> list[Any]:
-        if _in_worker_thread():  # the globals are also the training loop's, which is running
+        if running.shares_globals:  # the globals are also the training loop's, which is running
             with _lock if self._seedable else nullcontext():
                 return [self._item(index, False) for index in indices]
         with _lock, kept_globals():
