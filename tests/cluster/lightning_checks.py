@@ -1,0 +1,153 @@
+"""Both loaders in `Trainer.fit`. test_frameworks.py runs this file in an empty folder, on one rank and on two."""
+
+import os
+from pathlib import Path
+
+import lightning
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+import batchline as bl
+import batchline.torch
+
+WORLD_SIZE = int(os.environ.get("WORLD_SIZE", 1))
+SAMPLES, EPOCHS = 12 * WORLD_SIZE - 1, 3
+
+pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:::torch")
+
+
+class Noisy(torch.utils.data.Dataset):
+    def __len__(self):
+        return SAMPLES
+
+    def __getitem__(self, index):
+        return torch.tensor([index, torch.rand(())])
+
+
+class Recorder(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(()))
+        self.seen = []
+
+    def training_step(self, batch):
+        self.seen.append((self.current_epoch, batch.tolist()))
+        return ((batch - self.weight) ** 2).mean()
+
+    def validation_step(self, batch):
+        pass
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+def fit(loader, checkpoint=None, callbacks=(), validate=False, **options):
+    torch.manual_seed(0)
+    model = Recorder()
+    trainer = lightning.Trainer(
+        max_epochs=EPOCHS,
+        accelerator="cpu",
+        devices=WORLD_SIZE,
+        logger=False,
+        enable_checkpointing=bool(callbacks),
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        callbacks=list(callbacks),
+        **options,
+    )
+    held_out = bl.DataLoader(torch.zeros(4), 2, distributed=True) if validate else None
+    trainer.fit(model, loader, held_out, ckpt_path=checkpoint)
+    return model
+
+
+def of_all_ranks(value):
+    if WORLD_SIZE == 1:
+        return [value]
+    values = [None] * WORLD_SIZE
+    torch.distributed.all_gather_object(values, value)
+    return values
+
+
+def indices(seen):
+    return [(epoch, [int(index) for index, _ in batch]) for epoch, batch in seen]
+
+
+def check_resumes(request, make_loader, saving, **options):
+    """Resume from each checkpoint of an unbroken run, whose batches are returned."""
+    folder = Path(request.node.name)
+    saver = ModelCheckpoint(folder, "{step}", save_top_k=-1, **saving)
+    unbroken = fit(make_loader(), callbacks=[saver], **options)
+    checkpoints = sorted(folder.iterdir())
+    assert len(checkpoints) >= EPOCHS
+    for checkpoint in checkpoints:
+        done = int(checkpoint.stem.removeprefix("step="))
+        resumed = fit(make_loader(), checkpoint, **options)
+        assert resumed.seen == unbroken.seen[done:], checkpoint
+        assert resumed.weight == unbroken.weight
+    return unbroken.seen
+
+
+def ours(**options):
+    return bl.DataLoader(Noisy(), 4, shuffle=True, seed=5, distributed=True, **options)
+
+
+SAVING = {
+    "each_step": ({"every_n_train_steps": 1}, {}),
+    "each_step_with_validation": ({"every_n_train_steps": 1}, {"validate": True}),
+    "epoch_end": ({}, {}),
+    "after_validation": ({"save_on_train_epoch_end": False}, {"validate": True}),
+    "after_validation_in_mid_epoch": ({}, {"validate": True, "val_check_interval": 2}),
+}
+
+
+@pytest.mark.parametrize("when", SAVING)
+def test_a_resumed_fit_sees_the_batches_of_an_unbroken_one(request, when):
+    saving, options = SAVING[when]
+    seen = check_resumes(request, ours, saving, **options)
+    plain = ours()
+    assert seen == [(epoch, batch.tolist()) for epoch in range(EPOCHS) for batch in plain]
+    everyone = [step for steps in of_all_ranks(indices(seen)) for step in steps]
+    for epoch in range(EPOCHS):
+        assert sorted(index for e, batch in everyone if e == epoch for index in batch) == list(range(SAMPLES))
+
+
+def test_with_persistent_workers_on_one_rank(request):
+    check_resumes(request, lambda: ours(num_workers=2, persistent_workers=True), {"every_n_train_steps": 2})
+
+
+def test_with_shortened_epochs_and_reloading_on_one_rank(request):
+    options = {"limit_train_batches": 2, "reload_dataloaders_every_n_epochs": 1}
+    check_resumes(request, ours, {"every_n_train_steps": 1}, **options)
+
+
+def test_a_stream_with_a_length_resumes(request):
+    def make_loader():
+        stream = bl.Stream([np.float32([index, 0]) for index in range(40)]).shuffle(8).with_epoch(12)
+        return bl.DataLoader(stream, 4, seed=5, distributed=True, output="torch")
+
+    assert len(check_resumes(request, make_loader, {"every_n_train_steps": 1})) == 3 * EPOCHS
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_drop_in_gives_the_batches_of_torchs_loader(workers):
+    kinds = (torch.utils.data.DataLoader, batchline.torch.DataLoader)
+    expected, found = (fit(kind(Noisy(), 4, shuffle=True, num_workers=workers)).seen for kind in kinds)
+    assert found == expected
+    assert len(found) == 3 * EPOCHS
+
+
+@pytest.mark.parametrize("when", ["each_step", "epoch_end"])
+def test_the_drop_in_with_a_seed_resumes_exactly(request, when):
+    seen = check_resumes(request, lambda: batchline.torch.DataLoader(Noisy(), 4, True, seed=5), SAVING[when][0])
+    assert len(seen) == 3 * EPOCHS
+    assert indices(seen)[0][1] != indices(seen)[3][1]
+
+
+def test_the_drop_in_without_a_seed_finishes_the_epochs_order(request):
+    saver = ModelCheckpoint(request.node.name, "{step}", save_top_k=-1, every_n_train_steps=4)
+    unbroken = fit(batchline.torch.DataLoader(Noisy(), 4, True), callbacks=[saver])
+    resumed = fit(batchline.torch.DataLoader(Noisy(), 4, True), f"{request.node.name}/step=4.ckpt")
+    assert indices(resumed.seen)[:2] == indices(unbroken.seen)[4:6]
+    assert len(resumed.seen) == 5
