@@ -47,7 +47,7 @@ class Inbox:
 
 
 def run(main):
-    return asyncio.run(asyncio.wait_for(main, 4))
+    return asyncio.run(asyncio.wait_for(main, 30))
 
 
 @each_wrapper

@@ -166,6 +166,17 @@ def test_a_peek_at_a_stream_that_restarts_changes_nothing(kind):
     assert same(list(loader), list(bl.DataLoader(kind(20), 2, seed=0)))
 
 
+def test_a_stream_with_a_state_is_rewound_only_where_a_peek_cannot_be_continued():
+    loader = bl.DataLoader(source := Resetting(6), 2)
+    next(iter(loader))
+    assert flat(loader) == list(range(6)) and source.reads == 6
+    for move in (loader.close, lambda: loader.set_epoch(9)):
+        loader.set_epoch(0)
+        next(iter(loader))
+        move()
+        assert flat(loader) == list(range(6))
+
+
 def test_an_iterator_that_was_left_midway_is_not_continued_with_a_gap():
     loader = bl.DataLoader(iter(range(50)), 2, num_workers=2)
     list(itertools.islice(loader, 3))
@@ -204,18 +215,24 @@ def test_ctrl_c_in_a_transform_loses_nothing():
 
 @pytest.mark.parametrize("slow", ["stream", "transform"])
 def test_a_timeout_loses_nothing(slow):
-    go_on = threading.Event()
+    stuck, go_on = threading.Event(), threading.Event()
 
     def held(x):
-        assert x != 5 or go_on.wait(20)
+        if x == 5:
+            stuck.set()
+            assert go_on.wait(20)
         return x
 
     source, transform = (map(held, range(12)), None) if slow == "stream" else (iter(range(12)), held)
-    batches, seen = iter(bl.DataLoader(source, 2, transform=transform, timeout=0.2, backend="threads")), []
-    with pytest.raises(bl.LoaderTimeout, match="the stream has not" if slow == "stream" else "position 5 of"):
-        seen.extend(batches)
-    go_on.set()
-    assert flat([*seen, *batches]) == list(range(12))
+    batches, seen = iter(bl.DataLoader(source, 2, transform=transform, timeout=0.1, backend="threads")), []
+    while True:  # on a busy machine, other waits may time out too
+        try:
+            seen.extend(batches)
+            break
+        except bl.LoaderTimeout as error:
+            if stuck.is_set() and ("the stream has not" if slow == "stream" else "position 5 of") in str(error):
+                go_on.set()
+    assert go_on.is_set() and flat(seen) == list(range(12))
 
 
 def failing(n):

@@ -98,6 +98,8 @@ class StreamFeed:
             raise StateError(f"the state is damaged: its replay is {replay!r:.200}")
         if state.extra is not None and self._spec.stateful is None:
             raise StateError(f"the state does not fit: {type(self.dataset).__name__} has no state of its own")
+        if self._spec.stateful is not None:
+            self.close()
         self._origin = self._begun = None
         if state.extra is not None:
             self._origin = state.mark, Saved(state.mark.position - replay, copy.deepcopy(state.extra))
@@ -136,15 +138,15 @@ class StreamFeed:
         reading = self._readings.get(progress)
         if reading is not None and (not reading.failed or spec.has_iterator):
             return reading
+        saved = self._saved(mark, progress)
+        if spec.stateful is not None and progress is not self._begun:
+            self._origin, self._begun = (mark, saved or snapshot(spec.stateful, 0)), progress
         peeked, self._peeked = self._peeked, None
         if peeked is not None and peeked.mark == mark and (peeked.loop in (None, loop) or not spec.node.awaits):
             reading = peeked
         else:
             if peeked is not None:
                 peeked.close()
-            saved = self._saved(mark, progress)
-            if spec.stateful is not None and progress is not self._begun:
-                self._origin, self._begun = (mark, saved or snapshot(spec.stateful, 0)), progress
             lane = Lane(spec.node, spec.share(), mark, saved, self._seeded)
             # The user's blocking code stays on the consumer's thread, unless waiting for it must be possible to end.
             free = not spec.node.user_code or spec.node.awaits
@@ -156,10 +158,16 @@ class StreamFeed:
         if (supply := self._supplies.get(progress)) is not None:
             supply.interrupt()
         if progress.dropped and (reading := self._readings.pop(progress, None)) is not None:
-            if progress.was_peek and self._spec.has_iterator:
+            if progress.was_peek and self._worth_keeping(progress, reading):
                 self._peeked = reading
             else:
                 reading.close()
+
+    def _worth_keeping(self, peek: Progress, reading: Reading) -> bool:
+        """Whether the next pass should go on with a peek's reading, since a new one may not give the same items."""
+        if self._spec.stateful is None:
+            return self._spec.has_iterator
+        return peek is self._begun and not reading.failed and not self._spec.node.awaits
 
     def close(self) -> None:
         peeked, self._peeked = self._peeked, None
