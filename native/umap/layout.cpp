@@ -47,7 +47,7 @@ struct Sweep {
   float* moved;
 };
 
-// Moves the points first … last - 1. Each loop does one thing to all of the run's pairs, the edges and then the random
+// Moves a run of points. Each loop does one thing to all of the run's pairs, the edges and then the random
 // ones, which keeps the CPU far busier than taking a pair from start to end. Dims is 0 where only `layout` knows it.
 template <size_t Dims>
 BL_INLINE void move(const Sweep& sweep, size_t first, size_t last, std::vector<float>& scratch) {

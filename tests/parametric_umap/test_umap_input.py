@@ -85,7 +85,7 @@ def test_the_callers_data_is_not_changed(changes):
 
 
 def test_a_memory_map_is_never_held_whole(tmp_path, monkeypatch):
-    data = np.load(saved(tmp_path, blobs(2500, 1000)[0].astype(np.float64)), mmap_mode="r")
+    data = np.load(saved(tmp_path, blobs(2500, 1500)[0].astype(np.float64)), mmap_mode="r")
     monkeypatch.setattr(_rows, "_PIECE_VALUES", 2**15)
     monkeypatch.setattr(_features, "_SAMPLE_ROWS", 100)
     monkeypatch.setattr(_neighbors, "BLOCK_VALUES", 2**19)
@@ -97,7 +97,7 @@ def test_a_memory_map_is_never_held_whole(tmp_path, monkeypatch):
     finally:
         tracemalloc.stop()
     assert peak < data.nbytes / 2
-    assert accuracy(model, np.arange(2500) % 4, *blobs(60, 1000, seed=1)) > 0.9
+    assert accuracy(model, np.arange(2500) % 4, *blobs(60, 1500, seed=1)) > 0.9
 
 
 def test_normalize_is_learned_in_fit_and_safe_for_constant_columns(monkeypatch):

@@ -171,11 +171,11 @@ class ParametricUMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         """Read what `save` wrote. A model of your own network needs an `encoder` of the same shape, which is copied."""
         place = checked_device(device)
         fitted, parameters, names = _store.read(os.fsdecode(path), checked_encoder(encoder))
-        if unknown := sorted(parameters.keys() - (cls._get_param_names())):
+        if unknown := sorted(parameters.keys() - set(cls._get_param_names())):
             raise FormatError(f"{path} has the parameters {unknown}: it is from a newer batchline, so upgrade")
         fitted.model.encoder.to(place)
         parameters = {name: tuple(value) if isinstance(value, list) else value for name, value in parameters.items()}
-        return cls(**parameters | {"encoder": encoder, "device": device})._adopt(fitted, names)
+        return cls(**parameters, encoder=encoder, device=device)._adopt(fitted, names)
 
     def _adopt(self, fitted: Fitted, feature_names: Any) -> Self:
         self._model = fitted.model
@@ -185,7 +185,7 @@ class ParametricUMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         self.loss_history_ = fitted.losses
         self.best_loss_ = min(fitted.losses, default=math.inf)
         self.stop_reason_ = fitted.stop_reason
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         if feature_names is not None:
             self.feature_names_in_ = np.asarray(feature_names, object)
         return self

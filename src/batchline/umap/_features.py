@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from sklearn.utils.extmath import randomized_svd
+from threadpoolctl import threadpool_limits
 
 from batchline.umap._rows import Float32s, Floats, Rows, Selection
 
@@ -114,8 +115,11 @@ def _principal_axes(sample: Float32s, rng: np.random.Generator) -> tuple[Float32
     count, width = sample.shape
     if width <= 1024:
         tensor = torch.from_numpy(sample)
-        values, vectors = torch.linalg.eigh((tensor.T @ tensor).double())
-        squares, axes = values.numpy()[::-1].clip(0), vectors.numpy()[:, ::-1]
+        products = (tensor.T @ tensor).double().numpy()
+        # Its threads would meet thousands of times, which takes half a minute when other programs use the cores.
+        with threadpool_limits(1, "blas"):
+            values, vectors = np.linalg.eigh(products)
+        squares, axes = values[::-1].clip(0), vectors[:, ::-1]
     else:
         _, singular, across = randomized_svd(sample, min(count, _MOST_AXES), n_iter=2, random_state=rng.integers(2**31))
         squares, axes = singular**2, across.T

@@ -45,9 +45,9 @@ def fuzzy_graph(neighbors: Indices, distances: Float32s, check: Callable[[], Non
 def _memberships(distances: Float32s) -> Float32s:
     """exp(-(distance - nearest) / width), with the width at which a row's sum is log2(n_neighbors)."""
     n_neighbors = distances.shape[1] + 1
-    lengths = np.ascontiguousarray(distances.T)
+    lengths = distances.T.copy()
     mean = lengths.sum(axis=0) / np.float32(n_neighbors)
-    lengths = lengths / np.where(mean, mean, np.float32(1))
+    lengths /= np.where(mean, mean, np.float32(1))
     # Duplicates do not count as the nearest, and get full strength.
     excess = np.maximum(lengths - np.where(lengths > 0, lengths, np.inf).min(axis=0), 0)
     # Bisection on the logarithm. No width is under a thousandth of the mean distance.

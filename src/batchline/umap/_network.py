@@ -38,21 +38,21 @@ class Mlp(nn.Module):
             gain = np.maximum(deviations / deviations[0], 0.05) ** -_WHITENING
             self.input_gain.copy_(torch.from_numpy(gain / np.sqrt(np.mean((gain * deviations) ** 2))))
 
-    @torch.no_grad()
     def start_as_pca(self, first_deviation: float) -> None:
         """Make the output the leading components, carried through each layer by a pair of units for each sign."""
-        *hidden, last = self.layers
+        *hidden, last = [(layer.weight.detach(), layer.bias.detach()) for layer in self.layers]
         dims = min(self.widths[0], self.widths[-1], *(width // 2 for width in self.widths[1:-1]))
         if not dims or not first_deviation:
             return
         carried = torch.eye(dims)  # how to read the components from the leading values of the layer before
-        for layer in hidden:
-            layer.weight[: 2 * dims] = layer.bias[: 2 * dims] = 0
-            layer.weight[: 2 * dims, : carried.shape[1]] = torch.cat([carried, -carried])
+        for weight, bias in hidden:
+            weight[: 2 * dims] = bias[: 2 * dims] = 0
+            weight[: 2 * dims, : carried.shape[1]] = torch.cat([carried, -carried])
             carried = torch.cat([torch.eye(dims), -torch.eye(dims)], dim=1)
         scale = START_DEVIATION / (first_deviation * self.OUTPUT_GAIN * self.input_gain[:dims, None])
-        last.weight[:dims] = last.bias[:dims] = 0
-        last.weight[:dims, : carried.shape[1]] = carried * scale
+        weight, bias = last
+        weight[:dims] = bias[:dims] = 0
+        weight[:dims, : carried.shape[1]] = carried * scale
 
 
 def run(encoder: nn.Module, inputs: Floats, dims: int) -> torch.Tensor:

@@ -54,7 +54,8 @@ class Rows:
                 f"row {self._number(selection, 0)} has shape {found.shape[1:]}, but row 0 has {self.shape}"
             )
         narrow = np.can_cast(found.dtype, np.float32)
-        values = np.array(found, np.float32 if narrow else np.float64, order="C").reshape(len(found), self.width)
+        dtype: Any = np.float32 if narrow else np.float64
+        values = np.array(found, dtype, order="C").reshape(len(found), self.width)
         if found.dtype.kind == "f" and not np.isfinite(values).all():
             row, column = np.argwhere(~np.isfinite(values))[0].tolist()
             raise ValueError(
@@ -159,7 +160,7 @@ def _numbers(batch: Any, name: str = "x") -> NDArray[Any]:
         tensor = batch.detach().cpu()
         batch = (tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor).numpy()
     if isinstance(batch, np.ma.MaskedArray) and batch.dtype.kind in "biuf":
-        batch = batch.astype(np.float64).filled(np.nan)
+        batch = np.ma.filled(batch.astype(np.float64), np.nan)
     text = isinstance(batch, list) and batch and isinstance(batch[0], str | bytes)
     array = np.asarray(batch[:1] if text else batch)
     if array.dtype.kind == "c":
