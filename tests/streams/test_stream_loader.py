@@ -324,6 +324,22 @@ def test_a_source_is_told_its_epoch_and_seed():
     assert (first[:2], second[:2]) == ((4, 4), (5, 5)) and first[2] != second[2]
 
 
+@pytest.mark.parametrize("hook", ["seed", "set_epoch"])
+def test_an_iterator_with_a_hook_serves_many_epochs(hook):
+    class Endless:
+        def __iter__(self):
+            return self
+
+        def __next__(self):
+            return self.generator.random()
+
+    setattr(Endless, hook, lambda self, n: setattr(self, "generator", random.Random(n)))
+    loader = bl.DataLoader(Stream(Endless()).with_epoch(4), 2, seed=0)
+    epochs = [flat(loader), flat(loader)]
+    loader.set_epoch(1)
+    assert len(set(epochs[0] + epochs[1])) == 8 and flat(loader) == epochs[1]
+
+
 def test_two_passes_run_side_by_side_and_a_loader_can_be_copied():
     loader = bl.DataLoader(Counting(8), 2, num_workers=1)
     one, two = iter(loader), iter(loader)

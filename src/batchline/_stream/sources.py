@@ -25,6 +25,12 @@ def is_stateful(data: Any) -> bool:
     return callable(getattr(data, "state_dict", None)) and callable(getattr(data, "load_state_dict", None))
 
 
+def _made_for_epochs(data: Any) -> bool:
+    """Such an iterator may be endless, or rewound by a hook. If it is spent, its next pass is empty, which shows."""
+    is_dataset = any(kind.__name__ == "IterableDataset" for kind in type(data).__mro__)
+    return is_dataset or is_stateful(data) or any(callable(getattr(data, name, None)) for name in ("seed", "set_epoch"))
+
+
 class Source(Node):
     """Any iterable. Whether an iterator has been read is the one thing that a node remembers."""
 
@@ -38,7 +44,7 @@ class Source(Node):
         self.is_iterator = isinstance(data, Iterator | AsyncIterator)
         # An __iter__ that names no attribute or function cannot start anything afresh.
         code = getattr(getattr(kind, "__aiter__" if awaits else "__iter__", None), "__code__", None)
-        self.one_shot = self.is_iterator and not getattr(code, "co_names", ()) and not is_stateful(data)
+        self.one_shot = self.is_iterator and not getattr(code, "co_names", ()) and not _made_for_epochs(data)
         self.was_read = False
 
     def fingerprint(self) -> str:
