@@ -92,6 +92,11 @@ def test_a_stream_with_no_length_resumes_in_any_epoch(folder):
     assert unbroken[0][1] != unbroken[5][1]
 
 
+def test_a_stream_with_a_length_resumes_on_one_rank(folder):
+    stream = bl.Stream(TEXTS).shuffle(8).with_epoch(12)
+    assert len(check_resumes(folder, [1, 2, 3], dataset=stream, max_steps=4)) == 6
+
+
 def test_hugging_face_datasets_with_columns_that_the_model_does_not_take(folder):
     import datasets
 

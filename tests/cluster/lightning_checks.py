@@ -122,6 +122,20 @@ def test_with_shortened_epochs_and_reloading_on_one_rank(request):
     check_resumes(request, ours, {"every_n_train_steps": 1}, **options)
 
 
+def test_testing_and_predicting_on_one_rank():
+    class Predictor(Recorder):
+        def test_step(self, batch):
+            self.log("mean", batch.mean())
+
+        def predict_step(self, batch):
+            return batch
+
+    trainer = lightning.Trainer(accelerator="cpu", logger=False, enable_progress_bar=False)
+    loader = bl.DataLoader(torch.arange(4.0), 2)
+    assert trainer.test(Predictor(), loader, verbose=False) == [{"mean": 1.5}]
+    assert torch.cat(trainer.predict(Predictor(), loader)).tolist() == [0, 1, 2, 3]
+
+
 def test_a_stream_with_a_length_resumes(request):
     def make_loader():
         stream = bl.Stream([np.float32([index, 0]) for index in range(40)]).shuffle(8).with_epoch(12)

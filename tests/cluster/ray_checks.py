@@ -161,6 +161,16 @@ def test_pinned_tasks_run_in_order_on_their_worker(cluster):
     assert results == [(turn % 2, turn // 2 + 1) for turn in range(400)]
 
 
+def test_streams_that_are_read_here_or_in_the_actors(cluster):
+    options = {"transform": lambda item: item + bl.rng().random(), "seed": 3}
+    stream = bl.Stream(range(30)).shuffle(8)
+    assert same(list(on_ray(stream, **options)), list(bl.DataLoader(stream, 4, **options)))
+    split = bl.Stream(range(30)).split_by_worker()
+    found = [batch.tolist() for batch in on_ray(split, num_workers=2)]
+    assert found[:2] == [[0, 2, 4, 6], [1, 3, 5, 7]]
+    assert sorted(item for batch in found for item in batch) == list(range(30))
+
+
 def test_errors_keep_their_type_traceback_and_turn(cluster):
     class Unreadable(Exception):
         pass
@@ -176,7 +186,7 @@ def test_errors_keep_their_type_traceback_and_turn(cluster):
     assert next(batches) == [0, 1, 2, 3]
     with pytest.raises(Unreadable, match=r"no such picture\nwhile loading the sample at index 5") as caught:
         next(batches)
-    assert ", in load\n" in "".join(traceback.format_exception(caught.value))
+    assert 'raise Unreadable("no such picture")' in "".join(traceback.format_exception(caught.value))
     with pytest.raises(bl.WorkerError, match="StopIteration"):
         next(batches)
     with pytest.raises(TypeError, match=r"while pickling the batch of indices \[12, 13, 14, 15\]"):

@@ -3,20 +3,11 @@
 import re
 
 import pytest
-from loopback import ADDRESS, EXAMPLES, HERE, free_port, run, torchrun
+from loopback import ADDRESS, EXAMPLES, HERE, PYTEST, free_port, run, torchrun
 
 pytestmark = pytest.mark.timeout(600)
 
-CHECKS = [
-    "-m",
-    "pytest",
-    "-q",
-    "-x",
-    "-p",
-    "no:cacheprovider",
-    HERE / "lightning_checks.py",
-    HERE / "hugging_checks.py",
-]
+CHECKS = [*PYTEST, HERE / "lightning_checks.py", HERE / "hugging_checks.py"]
 
 
 def test_frameworks_on_one_rank(tmp_path):

@@ -65,6 +65,7 @@ class ActorPool:
         self._news: queue.SimpleQueue[int | None] = queue.SimpleQueue()  # the numbers of actors that have answered
         self._failed_starts = [0] * crew.count
         self._stalled_since: float | None = None
+        self._warned = False
         self._actors: dict[int, _Actor] = {}
         try:
             for number in range(crew.count):
@@ -124,14 +125,14 @@ class ActorPool:
 
     def collect(self, timeout: float | None) -> None:
         self._check_connection()
-        if any(actor.sent for actor in self._actors.values()):
+        if self._warned or any(actor.sent for actor in self._actors.values()):
             self._stalled_since = None
         elif self._stalled_since is None:
             self._stalled_since = time.monotonic()
         if self._stalled_since is not None:
             left = self._stalled_since + _PATIENCE_SECONDS - time.monotonic()
             if left <= 0:
-                self._stalled_since += 1e6
+                self._warned = True
                 self._warn_of_stall()
                 return
             timeout = left if timeout is None else min(timeout, left)

@@ -115,7 +115,7 @@ class TrainerMixin(_Base):
         # This is the loader that training uses; callbacks and users may call get_train_dataloader for others.
         if not isinstance(dataloader, _TrainerLoader):
             raise TypeError(
-                f"TrainerMixin must make the training loader itself, but get_train_dataloader() gave a "
+                "TrainerMixin must make the training loader itself, but get_train_dataloader() gave a "
                 f"{type(dataloader).__name__}; pass its arguments as loader_options="
             )
         self._loader = dataloader
@@ -126,9 +126,8 @@ class TrainerMixin(_Base):
 
     def _state_files(self, checkpoint: str) -> tuple[Path, Path]:
         """Where a state that all ranks share goes, and where one of this rank's own."""
-        return Path(checkpoint, "batchline_state.json"), Path(
-            checkpoint, f"batchline_state_{self.args.process_index}.json"
-        )
+        folder = Path(checkpoint)
+        return folder / "batchline_state.json", folder / f"batchline_state_{self.args.process_index}.json"
 
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)
