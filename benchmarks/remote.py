@@ -4,6 +4,7 @@ Bytes: 256 shards of 200 to 600 small samples; each rank reads a shuffled epoch 
 Resume: one rank with an empty cache loads a state at 90 % of that epoch.
 Photos: the JPEGs in $PHOTOS, repeated to 6,400 in 64 shards, cropped to 224 by two workers in batches of 64. The
 server waits 50 ms before each answer, and the cache is empty in every round. A rate counts from the first batch on.
+The server and the downloads take the same cores as the workers; with one worker, they have a core to themselves.
 webdataset streams from the same server, with Pillow's draft mode and resize for the same crop.
 """
 
@@ -137,11 +138,11 @@ def photo_rates(folder: Path, url: str) -> None:
         for path in islice(cycle(photos()), PHOTO_SHARDS * PHOTOS_EACH):
             writer.write({"jpg": path.read_bytes(), "cls": 0})
 
-    def ours(place: object) -> float:
+    def ours(place: object, workers: int = 2) -> float:
         with tempfile.TemporaryDirectory() as cache:
             shards = bl.Shards(f"{place}/photos-index.json", ("jpg", "cls"), cache_dir=cache)
             crop = bl.CenterCrop(224, 256)
-            return once_started(bl.DataLoader(shards, 64, shuffle=True, num_workers=2, transform=(crop, None)))
+            return once_started(bl.DataLoader(shards, 64, shuffle=True, num_workers=workers, transform=(crop, None)))
 
     def theirs() -> float:
         urls = [f"{url}/photos-{number:02d}.tar" for number in range(PHOTO_SHARDS // 2)]
@@ -154,6 +155,8 @@ def photo_rates(folder: Path, url: str) -> None:
     work = "photos at 50 ms a request, cold cache"
     row(work, f"{figure(remote)} photos/s", f"local files {figure(local)}", remote / local, "0.8 ×")
     row(work, f"{figure(remote)} photos/s", f"webdataset {figure(peer)}", remote / peer)
+    local, remote = ours(folder, 1), ours(url, 1)
+    row(f"{work}, one worker", f"{figure(remote)} photos/s", f"local files {figure(local)}", remote / local)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ void on_bus_error(int, siginfo_t* info, void*) {
   // Not ours, so it goes to the handler before. That one may hand it back, and then it is fatal.
   if (passed_on++) signal(SIGBUS, SIG_DFL);
   else sigaction(SIGBUS, &previous, nullptr);
-  raise(SIGBUS);
+  if (info->si_code <= 0) raise(SIGBUS);  // a real fault comes again by itself
 }
 
 }  // namespace

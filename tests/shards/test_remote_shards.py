@@ -226,6 +226,17 @@ def test_the_next_shards_come_before_they_are_needed_and_several_at_once(server)
     assert server.wait_until(lambda: len(server.sent) == 8)
 
 
+def test_a_program_ends_quietly_in_the_middle_of_a_download(server):
+    urls = publish(server, 4, 40)
+    server.faults["s1.tar"] = ["stall"]
+    result = run_script(f"""
+        import batchline as bl
+        bl.kept = batches = iter(bl.DataLoader(bl.Shards({urls!r}, counts=40), 10))
+        next(batches), next(batches), next(batches)
+    """)
+    assert result.stderr == ""
+
+
 def test_a_resume_fetches_no_shard_that_was_finished(server):
     shards = bl.Shards(publish(server, 40, 10), ["cls"], counts=10)
     loader = bl.DataLoader(shards, 4, sampler=bl.ShardSampler(shards.counts, 4), seed=0)

@@ -1,6 +1,8 @@
 """Fetches remote and compressed shards before a pass needs them, and keeps those that it has open in the cache."""
 
+import os
 import threading
+import weakref
 from collections import deque
 from collections.abc import Iterator
 from typing import Any, TypeAlias
@@ -17,6 +19,7 @@ from batchline._storage.locks import Lock
 Shard: TypeAlias = tuple[ShardFiles, int]
 
 _STEPS_PER_ADVANCE = 16
+_AHEAD_AT_ONCE = 8
 _MOST_STEPS = 2**15
 
 
@@ -56,6 +59,8 @@ class LookAhead:
         self._open: dict[Shard, int] = {}  # with its number of samples
         self._end = 0
         self._downloads = _Downloads()
+        # Also at exit: later, while modules are torn down, a frozen download thread may hold the lock.
+        self.close = weakref.finalize(self, self._downloads.close)
 
     def advance(self) -> None:
         """Call it before the first step is read, and after each. Raises if the cache cannot hold the open shards."""
@@ -84,9 +89,6 @@ class LookAhead:
             if self._span() >= lifetime or len(self._steps) >= _MOST_STEPS or not self._pull():
                 break
         self._downloads.proceed()
-
-    def close(self) -> None:
-        self._downloads.close()
 
     def _span(self) -> int:
         return self._end - self._steps[0][0] if self._steps else 0
@@ -125,6 +127,7 @@ class _Downloads:
         self._awaited: dict[Shard, str] = {}
         self._threads = self._urgent = self._largest = 0
         self._crowded = False
+        self._owner = os.getpid()
         self._error: CacheFull | None = None
 
     def expect(self, shard: Shard) -> None:
@@ -150,12 +153,14 @@ class _Downloads:
             if self._error:
                 raise self._error
             waiting = len(self._needed) or (0 if self._crowded or self._urgent else len(self._expected))
-            limit = REQUESTS_AT_ONCE if self._needed else REQUESTS_AT_ONCE // 4
+            limit = REQUESTS_AT_ONCE if self._needed else _AHEAD_AT_ONCE
             for _ in range(0 if self._stop.is_set() else min(waiting, limit - self._threads)):
                 threading.Thread(target=self._serve, name="batchline-download", daemon=True).start()
                 self._threads += 1
 
     def close(self) -> None:
+        if self._owner != os.getpid():
+            return
         with self._lock:
             self._stop.set()
             for shard in list(self._pins):
@@ -187,7 +192,7 @@ class _Downloads:
 
     def _take(self) -> tuple[Shard, bool] | None:
         with self._lock:
-            idle = self._crowded or self._urgent or self._threads > REQUESTS_AT_ONCE // 4
+            idle = self._crowded or self._urgent or self._threads > _AHEAD_AT_ONCE
             queue = self._needed or ({} if idle else self._expected)
             if not queue or self._stop.is_set() or self._error:
                 self._threads -= 1

@@ -17,7 +17,9 @@ _CLIENT = {
     "read_timeout": timedelta(seconds=60),
     "connect_timeout": timedelta(seconds=10),
 }
-_PIECE = 2**18
+# With obstore's own waits, all ten retries can be spent in two seconds.
+_RETRY = {"max_retries": 10, "backoff": {"init_backoff": timedelta(milliseconds=200), "base": 3}}
+_PIECE = 2**17
 _PLAIN_ADDRESS = re.compile(r"(\w+://[^/?#]+)/((?:\w[\w.-]*/)*\w[\w.-]*)", re.ASCII)
 _SECRET_NAME = re.compile("secret|key|token|password|authorization|cookie|credential", re.IGNORECASE)
 
@@ -27,7 +29,7 @@ _stores: dict[str, tuple[Any, object]] = {}
 def get(url: str, options: Mapping[str, Any], known: str | None) -> Generator[Any, None, None]:
     """The object's version and size, then its bytes in pieces. Gives nothing if its version is still `known`."""
     obstore = require("obstore", "remote")
-    retries = options.get("retry_config", {}).get("max_retries", 10)
+    retries = _retry_config(options)["max_retries"]
     etag = known.split("\n")[0] if known else ""
     version, done, failures = None, 0, 0
     while True:
@@ -80,12 +82,16 @@ def keys(folder: str, options: Mapping[str, Any], deep: bool) -> Generator[Any, 
     raise failure
 
 
+def _retry_config(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {**_RETRY, **(options.get("retry_config") or {})}
+
+
 def _store(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
-    rest = dict(options)
-    client = {**_CLIENT, **rest.pop("client_options", {})}
+    rest = {**options, "retry_config": _retry_config(options)}
+    client = {**_CLIENT, **(rest.pop("client_options", None) or {})}
     if is_web(url):
         # The other options are for buckets, which one shard list may name beside web addresses.
-        rest = {"retry_config": rest.get("retry_config")}
+        rest = {"retry_config": rest["retry_config"]}
         client = {"allow_http": scheme(url) == "http", **client}
         if (plain := _PLAIN_ADDRESS.fullmatch(url)) is None:  # a store would drop its query, or quote its path anew
             return _new_store(url, client, rest), ""
