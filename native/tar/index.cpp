@@ -151,7 +151,8 @@ Listing list_members(int fd, uint64_t size) {
 std::string lay_out(const Listing& listing) {
   auto entries = listing.entries;
   auto by_sample = [](const auto& a, const auto& b) { return a.sample < b.sample; };
-  if (!std::is_sorted(entries.begin(), entries.end(), by_sample)) std::stable_sort(entries.begin(), entries.end(), by_sample);
+  if (!std::is_sorted(entries.begin(), entries.end(), by_sample))
+    std::stable_sort(entries.begin(), entries.end(), by_sample);
 
   std::vector<Row> rows;
   std::vector<Place> places;

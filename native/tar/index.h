@@ -56,7 +56,9 @@ class Index {
   std::string_view key(size_t sample) const {
     return {keys_ + rows_[sample].key_start, rows_[sample + 1].key_start - rows_[sample].key_start};
   }
-  std::string_view field(size_t id) const { return {names_ + name_starts_[id], name_starts_[id + 1] - name_starts_[id]}; }
+  std::string_view field(size_t id) const {
+    return {names_ + name_starts_[id], name_starts_[id + 1] - name_starts_[id]};
+  }
 
  private:
   Head head_;

@@ -195,7 +195,9 @@ class Reader {
       nb::dict fields;
       fields[key_name_] = to_str(index.key(sample.row));
       fields[url_name_] = url(sample);
-      auto take = [&](const Place& place, nb::handle name) { fields[name] = values.emplace_back(plan.add_bytes(sample, place)); };
+      auto take = [&](const Place& place, nb::handle name) {
+        fields[name] = values.emplace_back(plan.add_bytes(sample, place));
+      };
       if (wanted.is_none())
         for (auto place = index.begin(sample.row); place != index.end(sample.row); ++place)
           take(*place, to_str(index.field(place->field)));

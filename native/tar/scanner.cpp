@@ -89,7 +89,8 @@ const Member* Scanner::take(const char* bytes) {
     offset_ += kBlock;
     zeros_ += kBlock;
     if (zeros_ > kMaxZeros)
-      throw Damage{offset_ - zeros_, "expected a header or the end, found over 1 MiB of zeros; a part of the file is lost"};
+      throw Damage{offset_ - zeros_,
+                   "expected a header or the end, found over 1 MiB of zeros; a part of the file is lost"};
     return nullptr;
   }
   if (zeros_ == kBlock) throw Damage{offset_ - kBlock, "expected a header or the end marker, found one block of zeros"};
@@ -156,10 +157,12 @@ void Scanner::take_pax(std::string_view records) {
     const size_t length = decimal(records.substr(0, space)).value_or(0);
     if (length > records.size() || space >= equals || equals >= length || records[length - 1] != '\n')
       throw Damage{offset_, "a pax header is malformed"};
-    const auto key = records.substr(space + 1, equals - space - 1), value = records.substr(equals + 1, length - equals - 2);
+    const auto key = records.substr(space + 1, equals - space - 1);
+    const auto value = records.substr(equals + 1, length - equals - 2);
     if (key == "path" && !value.empty()) name_ = value;
     if (key == "linkpath" && !value.empty()) link_ = value;
-    if (key == "size" && !(size_ = decimal(value))) throw Damage{offset_, "the size in a pax header is not a valid number"};
+    if (key == "size" && !(size_ = decimal(value)))
+      throw Damage{offset_, "the size in a pax header is not a valid number"};
     if (key.substr(0, 11) == "GNU.sparse.") throw Damage{offset_, "a member is sparse; repack without --sparse"};
     records.remove_prefix(length);
   }

@@ -80,7 +80,8 @@ Shard::Open::Open(Shard& shard) : shard_(shard), fd_(shard.fd_) {
     while (fd_ < 0 && errno == EINTR);
     if (fd_ < 0) throw Unreadable{shard.number_, errno};
     int none = -1;
-    owned_ = shard.cached_ || kept_descriptors >= descriptor_allowance() || !shard.fd_.compare_exchange_strong(none, fd_);
+    owned_ = shard.cached_ || kept_descriptors >= descriptor_allowance() ||
+             !shard.fd_.compare_exchange_strong(none, fd_);
     if (!owned_) {
       ++kept_descriptors;
       shard.map(fd_);
@@ -104,13 +105,15 @@ Shard::Open::~Open() {
 void Shard::prefetch(const Place& place, size_t most) const {
   const char* map = map_;
   if (!map || !holds(place)) return;
-  for (size_t at = 0; at < std::min<size_t>(place.size, most); at += 64) __builtin_prefetch(map + place.offset + at, 0, 2);
+  for (size_t at = 0; at < std::min<size_t>(place.size, most); at += 64)
+    __builtin_prefetch(map + place.offset + at, 0, 2);
 }
 
 void Shard::Open::read(char* into, size_t count, uint64_t offset) const {
   if (!count) return;
   // If the copy fails, the system call says why.
-  if (map_ && count <= kSmallRead && offset + count <= uint64_t(shard_.size_) && guarded_copy(into, map_ + offset, count))
+  if (map_ && count <= kSmallRead && offset + count <= uint64_t(shard_.size_) &&
+      guarded_copy(into, map_ + offset, count))
     return;
   try {
     if (read_at(fd_, into, count, offset) < count) throw Unreadable{shard_.number_, 0};

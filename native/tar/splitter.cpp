@@ -93,8 +93,9 @@ class Splitter {
     if (!keys_.insert(hash(key)).second) {
       // The samples at hand lack fields, and this error explains more than theirs would.
       samples.clear();
-      throw Damage{member_->header, "the members of sample " + shown(key) + " are not adjacent, which a stream needs. "
-                                    "Repack with `tar --sort=name -cf new.tar folder`, or read it with batchline.Shards"};
+      throw Damage{member_->header,
+                   "the members of sample " + shown(key) + " are not adjacent, which a stream needs. "
+                   "Repack with `tar --sort=name -cf new.tar folder`, or read it with batchline.Shards"};
     }
     close_sample(samples);
     key_ = key;
