@@ -20,6 +20,7 @@ from batchline._workers.staff import Staff
 from batchline.torch._job import FetchJob
 from batchline.torch._place import Place, Snapshot
 from batchline.torch._routes import Inline, Workers
+from batchline.torch._rows import sliced
 
 # A batch of a TensorDataset with fewer bytes is gathered sooner than it is handed from one thread to another.
 _WORTH_A_THREAD = 1 << 20
@@ -28,6 +29,7 @@ _WORTH_A_THREAD = 1 << 20
 class Batches(_BaseDataLoaderIter):
     """PyTorch's base class makes the draws and gives the warnings. `before_first` runs once, in the first `next()`."""
 
+    _base_seed: Any
     _route: Inline | Workers | None = None
     before_first: Callable[[], None] | None = None
 
@@ -55,11 +57,14 @@ class Batches(_BaseDataLoaderIter):
         if self._num_workers == 0:
             if is_pipe:
                 apply_sharding(self._dataset, self._world_size, self._rank)
-            return Inline(job, job.rows(), 0, pin)
+            rows = job.rows()
+            self._gathers = rows is not None
+            return Inline(job, rows, 0, pin)
         job.worker_init_fn = loader.worker_init_fn
         if is_pipe:
             job.worker_init_fn = partial(_sharding_worker_init_fn, job.worker_init_fn, self._world_size, self._rank)
         rows = job.rows() if job.worker_init_fn is None else None
+        self._gathers = rows is not None
         crew = Crew(
             self._num_workers,
             "processes" if rows is None else "threads",
@@ -79,20 +84,24 @@ class Batches(_BaseDataLoaderIter):
 
     def begin(self, loader: Any, place: Place) -> None:
         """Begin a pass, at the place's position."""
+        first_seed = self._shared_seed
         if self._num_workers:
             self._reset(loader)
+        # New workers keep a DataPipe's seed from before that.
+        shared_seed = first_seed if place.base_seed is None else self._shared_seed
         self.place, self._num_yielded = place, place.position
         self._route = route = self._route or self._make_route(loader)
         resumed = place.position > 0 or bool(place.beyond)
         if self._dataset_kind == _DatasetKind.Iterable:
-            route.begin(enumerate(self._sampler_iter), place, self._shared_seed)
+            route.begin(enumerate(self._sampler_iter), place, shared_seed)
             if resumed and isinstance(route, Inline):
                 (place.at_next or place.at_iter).restore(loader)  # type: ignore[union-attr]
                 route.catch_up()
             return
         if resumed and place.at_next is not None:
             place.at_next.restore(loader)
-        route.begin(_rest(self._sampler_iter, place) if resumed else enumerate(self._sampler_iter), place, None)
+        order = (self._gathers and sliced(self._index_sampler)) or self._sampler_iter
+        route.begin(_rest(order, place) if resumed else enumerate(order), place, None)
 
     def __next__(self) -> Any:
         if self.before_first is not None:

@@ -17,7 +17,8 @@ from torch.utils.data.graph_settings import apply_random_seed
 from batchline._context.running import WorkerInfo, running
 from batchline._native.core import mix, swap_allocator
 from batchline._workers.torch_setup import introduce_worker
-from batchline.torch._fetch import MapFetcher, Rows, quickened, rows_of
+from batchline.torch._rows import Rows, rows_of
+from batchline.torch._stacking import quickened
 
 
 @dataclass(slots=True, eq=False)
@@ -40,6 +41,29 @@ class Request:
 class NoBatch(enum.Enum):
     STOPPED = enum.auto()  # the dataset raised StopIteration
     LOST = enum.auto()  # this worker replaces one whose place in its stream cannot be found again
+
+
+class _MapFetcher:
+    """As PyTorch's own, but it says in `running.progress` which sample it is in."""
+
+    def __init__(self, dataset: Any, batched: bool, collate_fn: Any, rows: Rows | None) -> None:
+        self._dataset, self._batched, self._rows = dataset, batched, rows
+        self._collate = quickened(collate_fn)
+
+    def fetch(self, indices: Any) -> Any:
+        if self._rows is not None and (batch := self._rows(indices)) is not None:
+            return batch
+        dataset, progress = self._dataset, running.progress
+        if not self._batched:
+            return self._collate(dataset[indices])
+        if getitems := getattr(dataset, "__getitems__", None):
+            return self._collate(getitems(indices))
+        samples = []
+        for place, index in enumerate(indices):
+            progress[0] = place
+            samples.append(dataset[index])
+        progress[0] = -1
+        return self._collate(samples)
 
 
 @dataclass(eq=False)
@@ -82,22 +106,22 @@ class FetchJob:
             collate_fn = quickened(self.collate_fn)
             self._fetcher = _IterableDatasetFetcher(self.dataset, self.batched, collate_fn, self.drop_last)
         else:
-            self._fetcher = MapFetcher(self.dataset, self.batched, self.collate_fn, rows)
+            self._fetcher = _MapFetcher(self.dataset, self.batched, self.collate_fn, rows)
         return self._fetcher.fetch
 
     def _seed_pipe(self, seed: int | None) -> None:
         if isinstance(self.dataset, IterDataPipe):
             self.dataset = apply_random_seed(self.dataset, torch.Generator().manual_seed(seed))
 
-    def __call__(self, request: Request) -> Any:
+    def __call__(self, task: Request) -> Any:
         try:
-            return self._next(request) if self.iterable else self._fetcher.fetch(request.indices)
+            return self._next(task) if self.iterable else self._fetcher.fetch(task.indices)
         except StopIteration:
             return NoBatch.STOPPED
         except Exception as error:
             # The first words are PyTorch's, which people search for.
             caught = f"Caught {type(error).__name__} in DataLoader worker process {running.worker.id}"  # type: ignore[union-attr]
-            error.add_note(f"{caught}, while loading {self.describe(request, running.progress[0])}")
+            error.add_note(f"{caught}, while loading {self.describe(task, running.progress[0])}")
             raise
 
     def _next(self, request: Request) -> Any:
@@ -131,10 +155,10 @@ class FetchJob:
         finally:
             swap_allocator(allocator)
 
-    def describe(self, request: Request, place: int) -> str:
+    def describe(self, task: Request, place: int) -> str:
         if self.iterable:
-            return f"its batch {request.turn} of {type(self.dataset).__name__}"
-        indices = request.indices.tolist() if hasattr(request.indices, "tolist") else request.indices
+            return f"its batch {task.turn} of {type(self.dataset).__name__}"
+        indices = task.indices.tolist() if hasattr(task.indices, "tolist") else task.indices
         if not self.batched:
             return f"the sample at index {indices!r:.200}"
         if isinstance(indices, list | tuple | range) and 0 <= place < len(indices):

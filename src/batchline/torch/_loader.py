@@ -46,6 +46,8 @@ class DataLoader(torch.utils.data.DataLoader[Sample]):
     ) -> None:
         if seed is not None and generator is not None:
             raise ValueError("seed and generator both decide the order: pass one of them")
+        if seed is not None and isinstance(dataset, torch.utils.data.IterDataPipe | torch.utils.data.MapDataPipe):
+            raise ValueError("a DataPipe is shuffled and sharded by PyTorch's own seeds: pass generator=, not seed=")
         super().__init__(
             dataset,
             batch_size,
@@ -85,11 +87,14 @@ class DataLoader(torch.utils.data.DataLoader[Sample]):
     @property
     def epoch(self) -> int:
         """The epoch that the state stands in. Assigning it picks the next pass's."""
-        return self._epochs.epoch(self)
+        return self.__dict__["epoch"] if "epoch" in self.__dict__ else self._epochs.epoch(self)
 
     @epoch.setter
     def epoch(self, epoch: int) -> None:
-        self._epochs.set_epoch(epoch)
+        if type(self) is DataLoader:
+            self._epochs.set_epoch(epoch)
+        else:
+            self.__dict__["epoch"] = epoch  # a subclass written for PyTorch counts its own
 
     def state_dict(self) -> dict[str, Any]:
         """What the consumer has received, as a JSON value."""

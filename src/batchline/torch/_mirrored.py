@@ -123,7 +123,7 @@ class Mirrored:
                 "turns": list(place.turns),
                 "next_worker": place.next_worker,
                 "checksum": place.checksum if place is self._loaded else None if iterable else checksum(place.last),
-                "complete": not iterable and place.position == _length(loader),
+                "complete": _is_complete(loader, place),
             }
         return State(Mark(0, place.epoch, place.position), _order(loader), extra).as_dict()
 
@@ -192,6 +192,14 @@ def _note_first_next(loader: Any, place: Place) -> None:
     place.at_next, place.sampler_epoch = Snapshot.take(loader), sampler_epoch(loader)
 
 
+def _is_complete(loader: Any, place: Place) -> bool:
+    """Whether `len(loader)` batches have been received. Lightning then ends the epoch without asking for more."""
+    if isinstance(loader.dataset, IterableDataset) and loader._IterableDataset_len_called is None:
+        return False  # asking would make PyTorch warn where the length is wrong
+    with kept_globals():  # a batch sampler may shuffle to count its batches
+        return place.position == _length(loader)
+
+
 def _length(sized: Any) -> int | None:
     with contextlib.suppress(TypeError, NotImplementedError):
         return len(sized)
@@ -208,7 +216,7 @@ def _order(loader: Any) -> dict[str, Any]:
     if isinstance(loader.dataset, IterableDataset):
         return {**order, "stream": type(loader.dataset).__name__, "num_workers": loader.num_workers}
     sampler = " of ".join(type(part).__name__ for part in nested(loader._index_sampler))
-    return {**order, "length": _length(loader.dataset), "batches": _length(loader), "sampler": sampler}
+    return {**order, "length": _length(loader.dataset), "sampler": sampler, "world_size": detect().world_size}
 
 
 def _parse_place(state: State) -> tuple[Place, Snapshot, bool]:
@@ -229,8 +237,9 @@ def _parse_place(state: State) -> tuple[Place, Snapshot, bool]:
         raise ValueError(f"it has counts for {len(place.turns)} workers")
     place.next_worker = integer("its next_worker", saved["next_worker"])
     # Lightning hands rank 0's state to all ranks, whose indices differ.
-    place.checksum = saved["checksum"] if extra["rank"] == detect().rank else None
-    return place, now, bool(saved["complete"])
+    if integer("its rank", extra["rank"]) == detect().rank and saved["checksum"] is not None:
+        place.checksum = integer("its checksum", saved["checksum"])
+    return place, now, flag("its complete", saved["complete"])
 
 
 def _check_snapshots(loader: Any, snapshots: list[Snapshot | None]) -> None:

@@ -2,12 +2,14 @@
 
 import base64
 import copy
+import random
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
-from batchline._context.seeding import GlobalState, get_globals, set_globals
+from batchline._context.seeding import GlobalState, get_globals
 from batchline._loader.state import plain
 from batchline._order.foreign import nested
 
@@ -34,43 +36,62 @@ def sampler_epoch(loader: Any) -> int | None:
     return getattr(epoch_sampler(loader), "epoch", None)
 
 
-class Snapshot(NamedTuple):
-    """All that a sampler is known to draw from."""
+def _only_pytorch_draws(loader: Any) -> bool:
+    """Whether the order is made by PyTorch's own samplers, which leave `random` and NumPy alone."""
+    modules = {type(part).__module__ for part in nested(loader._index_sampler)}
+    return modules <= {"torch.utils.data.sampler", "torch.utils.data.distributed"}
 
-    globals: GlobalState | None
+
+class Snapshot(NamedTuple):
+    """All that a sampler is known to draw from. Of the global generators, `None` stands for one that is left out."""
+
+    globals: GlobalState
     generators: list[Any]
     sampler: Any
 
     @classmethod
     def take(cls, loader: Any, with_globals: bool = True) -> "Snapshot":
+        found: GlobalState = None, None, None
+        if with_globals:
+            found = (None, None, torch.get_rng_state()) if _only_pytorch_draws(loader) else get_globals()
         sampler = stateful_sampler(loader)
         return cls(
-            get_globals() if with_globals else None,
+            found,
             [generator.get_state() for generator in generators_of(loader)],
             None if sampler is None else copy.deepcopy(sampler.state_dict()),
         )
 
     def restore(self, loader: Any) -> None:
-        if self.globals is not None:
-            set_globals(self.globals)
+        setters: tuple[Any, ...] = random.setstate, np.random.set_state, torch.set_rng_state
+        for setter, state in zip(setters, self.globals, strict=True):
+            if state is not None:
+                setter(state)
         for generator, state in zip(generators_of(loader), self.generators, strict=True):
             generator.set_state(state)
         if self.sampler is not None:
             stateful_sampler(loader).load_state_dict(copy.deepcopy(self.sampler))
 
     def as_dict(self) -> dict[str, Any]:
-        saved = {"generators": list(map(_as_text, self.generators)), "sampler": copy.deepcopy(self.sampler)}
-        if self.globals is not None:
-            python, numpy, pytorch = self.globals
-            saved["globals"] = {"random": plain(python), "numpy": plain(numpy), "torch": _as_text(pytorch)}
-        return saved
+        python, numpy, pytorch = self.globals
+        if isinstance(numpy, tuple):
+            kind, key, position, has_gauss, gauss = numpy
+            numpy = {"bit_generator": kind, "state": {"key": key, "pos": position}}
+            numpy.update(has_gauss=has_gauss, gauss=gauss)
+        return {
+            "random": plain(python),
+            "numpy": plain(numpy),
+            "torch": None if pytorch is None else _as_text(pytorch),
+            "generators": list(map(_as_text, self.generators)),
+            "sampler": copy.deepcopy(self.sampler),
+        }
 
     @classmethod
     def parse(cls, saved: Any) -> "Snapshot":
-        found = None
-        if "globals" in saved:
-            version, words, gauss = saved["globals"]["random"]
-            found = (version, tuple(words), gauss), saved["globals"]["numpy"], _as_tensor(saved["globals"]["torch"])
+        python, pytorch = saved["random"], saved["torch"]
+        if python is not None:
+            version, words, gauss = python
+            python = version, tuple(words), gauss
+        found = python, saved["numpy"], None if pytorch is None else _as_tensor(pytorch)
         return cls(found, list(map(_as_tensor, saved["generators"])), saved["sampler"])
 
 

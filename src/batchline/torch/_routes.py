@@ -15,9 +15,9 @@ from batchline._native.core import mix
 from batchline._workers.failure import Failure
 from batchline._workers.protocol import Crew
 from batchline._workers.staff import Shift, Staff
-from batchline.torch._fetch import Rows
 from batchline.torch._job import FetchJob, NoBatch, Request
 from batchline.torch._place import Place
+from batchline.torch._rows import Rows
 
 # Batches of indices, each with its number in the epoch.
 Numbered = Iterator[tuple[int, Any]]
@@ -116,16 +116,17 @@ class _Pinning:
     """The job of the thread that pins batches. It is made on the consumer's thread, whose device it takes."""
 
     def __init__(self, kind: str) -> None:
-        self._kind, self._module = kind, getattr(torch, kind, None)
+        self._kind = kind
+        self._module = getattr(torch, kind, torch.cpu)
         self._device = self._module.current_device() if hasattr(self._module, "set_device") else None
 
     def start(self, info: WorkerInfo, own_process: bool) -> None:
         torch.set_num_threads(1)  # for this thread
         if self._device is not None:
-            self._module.set_device(self._device)  # type: ignore[union-attr]
+            self._module.set_device(self._device)
 
-    def __call__(self, item: tuple[Request, Any]) -> Any:
-        return pin_memory(item[1], self._kind)
+    def __call__(self, task: tuple[Request, Any]) -> Any:
+        return pin_memory(task[1], self._kind)
 
     def describe(self, task: Any, place: int) -> str:
         return "the copy to pinned memory"
@@ -201,10 +202,7 @@ class Workers:
         if result is NoBatch.STOPPED:
             raise StopIteration
         if type(result) is Failure:
-            try:
-                raise result.error
-            finally:
-                del result  # or the traceback would hold its own exception, and with it the workers
+            raise result.take()
         return result
 
     def _wait(self) -> tuple[Request, Any]:

@@ -10,8 +10,9 @@ from batchline._errors import StateError, integer
 from batchline._loader.loader import DataLoader
 from batchline._loader.state import parse
 from batchline._sources.adapt import as_source
-from batchline.torch._fetch import quickened, rows_of
 from batchline.torch._place import epoch_sampler, sampler_epoch
+from batchline.torch._rows import rows_of
+from batchline.torch._stacking import quickened
 
 # PyTorch lets these be assigned between passes, and Lightning does so.
 _SETTINGS = (
@@ -71,12 +72,17 @@ class Seeded:
     def save(self, loader: Any) -> dict[str, Any]:
         inner = self._inner or self._current(loader)
         inner.seed = loader.seed
-        return inner.state_dict()
+        return {**inner.state_dict(), "complete": _is_complete(inner)}
 
     def load(self, loader: Any, state: Any) -> None:
-        if "randomness" in parse(state).order:
+        saved = parse(state)
+        if "randomness" in saved.order:
             raise StateError("the state is that of a loader without a seed, and this one has seed=: leave that out")
         inner = self._current(loader)
+        complete = state.get("complete") is True
+        if (complete or not saved.mark.position) and saved.order != (own := inner.state_dict())["order"]:
+            # Between epochs PyTorch's loader may be swapped for any other, so ours may too.
+            state = {**own, "seed": saved.mark.seed, "epoch": saved.mark.epoch + complete, "position": 0}
         inner.load_state_dict(state)
         loader.seed = inner.seed
         if (sampler := epoch_sampler(loader)) is not None:
@@ -173,7 +179,7 @@ class _Batch:
         self.content = content
 
     def pin_memory(self) -> "_Batch":
-        return _Batch(pin_memory(self.content, "cuda"))
+        return _Batch(pin_memory(self.content))
 
 
 class _Collate:
