@@ -1,0 +1,5 @@
+"""The `batchline` command."""
+
+from batchline._cli.app import main
+
+__all__ = ["main"]

@@ -1,0 +1,286 @@
+"""The pieces of work that `verify` hands to workers. Each reads its part of the data and says what it found."""
+
+import contextlib
+import functools
+import itertools
+import math
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+import numpy as np
+
+from batchline._cli.fields import as_numbers, flatten, is_encoded_picture, picture_format
+from batchline._cli.output import explain
+from batchline._cli.source import Source
+from batchline._collate.fieldwise import as_transform
+from batchline._errors import FormatError, Skip
+from batchline._formats.batch_file import Tensor
+from batchline._formats.codecs import PICKLES, Decoder, parse_fields, pick
+from batchline._formats.images import decode_image
+from batchline._formats.tar_stream import read_samples
+from batchline._sources.arrays import Arrays
+from batchline._sources.protocol import batch_method, runs_user_code
+from batchline._sources.shards import Shards
+from batchline._sources.table import Table
+from batchline._storage.places import redact
+from batchline._storage.reading import open_stream
+from batchline._storage.shard_list import read_stats
+from batchline._vision.crops import CenterCrop
+
+
+@dataclass(frozen=True)
+class Problem:
+    """With no `sample`, a whole file is bad. `sample` is a key in a shard, and otherwise an index."""
+
+    file: str | None
+    sample: str | int | None
+    field: str | None
+    error: str
+
+
+@dataclass
+class Findings:
+    samples: int = 0
+    problems: list[Problem] = field(default_factory=list)
+    fields: Counter[str] = field(default_factory=Counter)
+    unopened_pickles: int = 0
+
+
+@dataclass(frozen=True)
+class Rules:
+    images: bool
+    finite: bool
+
+    def faults(self, values: dict[str, Any], all_pictures: bool = False) -> Iterator[tuple[str, str]]:
+        """Each bad field of a decoded sample, with what is wrong."""
+        for name, value in values.items():
+            if self.images and (is_encoded_picture(name, value) or (all_pictures and isinstance(value, bytes))):
+                try:
+                    _decode_picture(value)
+                except (ValueError, OSError) as error:
+                    yield name, explain(error)
+            elif self.finite and (array := as_numbers(value)) is not None and not np.isfinite(array).all():
+                yield name, f"NaN or infinity in {np.count_nonzero(~np.isfinite(array)):,} of {array.size:,} values"
+
+
+@functools.cache
+def _whole_picture() -> CenterCrop:
+    return CenterCrop(1, resize=(1, 1))
+
+
+def _decode_picture(data: bytes) -> None:
+    crop = _whole_picture()
+    if picture_format(data) == "TIFF":  # may hold floats, which are whole although the crops refuse them
+        decode_image(data, "pill")
+    else:
+        crop(data)
+
+
+class Check(Protocol):
+    @property
+    def size(self) -> int:
+        """Its share of the progress bar."""
+
+    def run(self) -> Findings: ...
+
+    def after_crash(self, error: str) -> "Sequence[Check] | Problem":
+        """If it kills its worker: smaller checks to find the cause with, or the problem to report."""
+
+
+@contextlib.contextmanager
+def _noting(found: Findings, file: str | None, sample: int | None = None) -> Iterator[None]:
+    """A missing package says nothing about the data, so that ends the command."""
+    try:
+        yield
+    except ImportError:
+        raise
+    except Skip:
+        pass
+    except Exception as error:
+        found.problems.append(Problem(file, sample, None, explain(error)))
+
+
+def raw_samples(url: str, options: Any) -> Iterator[dict[str, Any] | None]:
+    """A shard's samples, read from the shard itself and never from a cache. `None` says that they start over."""
+    try:
+        with open_stream(url, options) as reader:
+            yield from read_samples(reader, url)
+        return
+    except FormatError as error:
+        damage = error
+    # A stream also refuses samples whose members lie apart, which Shards reads.
+    with tempfile.TemporaryDirectory(prefix="batchline-") as cache:
+        try:
+            shard = Shards([url], decode=False, cache_dir=cache, storage_options=options)
+            shard[0]
+        except (ValueError, OSError):
+            raise damage from None
+        yield None
+        yield from map(shard.__getitem__, range(len(shard)))
+
+
+@dataclass(frozen=True)
+class ShardCheck:
+    """Reads a whole shard, and decodes one of `parts` shares of it. The first part answers for the file."""
+
+    source: Source
+    rules: Rules
+    url: str
+    expected: int | None
+    part: int = 0
+    parts: int = 1
+
+    @property
+    def size(self) -> int:
+        return int(self.part == self.parts - 1)
+
+    def run(self) -> Findings:
+        found, whole, count, name = Findings(), Findings(), 0, redact(self.url)
+        with _noting(whole, name):
+            for sample in raw_samples(self.url, self.source.storage_options):
+                if sample is None:
+                    found, count = Findings(), 0
+                    continue
+                if count % self.parts == self.part:
+                    self._check(sample, name, found)
+                count += 1
+            expected = read_stats(self.url, self.source.storage_options) if self.expected is None else self.expected
+            if expected not in (None, count):
+                told_by = "its _stats.json" if self.expected is None else "the shard list"
+                raise FormatError(f"it has {count:,} samples, but {told_by} says {expected:,}")
+        if not self.part:
+            found.problems += whole.problems
+        return found
+
+    def _check(self, sample: dict[str, Any], file: str, found: Findings) -> None:
+        found.samples += 1
+        key = sample.pop("__key__")
+        names = [name for name in sample if name != "__url__"]
+        found.fields.update(names)
+        if self.source.fields:
+            chosen = []
+            for choice in parse_fields(self.source.fields):
+                try:
+                    chosen.append(pick({name: name for name in (*names, "__key__", "__url__")}, choice))
+                except FormatError:
+                    found.problems.append(Problem(file, key, ";".join(choice), "the sample has no such field"))
+            names = [name for name in names if name in chosen]
+        decoder = Decoder(None, self.source.allow_pickle)
+        for name in names:
+            if not decoder.allow_pickle and name.removesuffix(".gz").rpartition(".")[2] in (*PICKLES, "pth"):
+                found.unopened_pickles += 1
+                continue
+            try:
+                value = codec(sample[name]) if (codec := decoder.codec(name)) else sample[name]
+                faults = list(self.rules.faults(flatten({name: value})))
+            except ImportError:
+                raise
+            except Exception as error:
+                faults = [(name, explain(error))]
+            found.problems += [Problem(file, key, *fault) for fault in faults]
+
+    def after_crash(self, error: str) -> Problem:
+        return Problem(redact(self.url), None, None, error)
+
+
+@dataclass(frozen=True)
+class RangeCheck:
+    """Some samples of an indexed dataset."""
+
+    dataset: Any
+    rules: Rules
+    indices: range
+    names: Sequence[str] | None = None
+    file: str | None = None
+    transform: Any = None
+    all_pictures: bool = False
+
+    @property
+    def size(self) -> int:
+        return len(self.indices)
+
+    def run(self) -> Findings:
+        found = Findings(len(self.indices))
+        if self._passes_at_once():
+            return found
+        transform = as_transform(self.transform)
+        for index in self.indices:
+            file = self._file(index)
+            with _noting(found, file, index):
+                sample = self.dataset[index] if transform is None else transform(self.dataset[index])
+                faults = self.rules.faults(flatten(sample, self.names), self.all_pictures)
+                found.problems += [Problem(file, index, *fault) for fault in faults]
+        return found
+
+    def _passes_at_once(self) -> bool:
+        """Rows of plain numbers and text need not be looked at one by one."""
+        if self.transform or runs_user_code(self.dataset) or not (read := batch_method(self.dataset, "__getbatch__")):
+            return False
+        try:
+            columns = flatten(read(np.arange(self.indices.start, self.indices.stop)))
+        except Exception:
+            return False
+        plain = all(
+            isinstance(column, np.ndarray) or (isinstance(column, list) and all(type(v) is str for v in column))
+            for column in columns.values()
+        )
+        return plain and not any(self.rules.faults(columns))
+
+    def _file(self, index: int) -> str | None:
+        if self.file is None and hasattr(type(self.dataset), "_describe"):
+            with contextlib.suppress(Exception):
+                return self.dataset._describe(index)
+        return self.file
+
+    def after_crash(self, error: str) -> "list[RangeCheck] | Problem":
+        if len(self.indices) == 1:
+            return Problem(self._file(self.indices[0]), self.indices[0], None, error)
+        return [replace(self, indices=range(index, index + 1)) for index in self.indices]
+
+
+@dataclass(frozen=True)
+class FileCheck:
+    """A table, or with its `layout` a batch file."""
+
+    source: Source
+    rules: Rules
+    path: str
+    layout: tuple[Tensor, Tensor] | None = None
+    size: int = 1
+
+    def run(self) -> Findings:
+        found = Findings()
+        with _noting(found, self.path):
+            dataset = self._open()
+            names = self.source.field_names(dataset)
+            for start in range(0, len(dataset), 4096):
+                rows = range(start, min(start + 4096, len(dataset)))
+                found.problems += RangeCheck(dataset, self.rules, rows, names, self.path).run().problems
+                found.samples += len(rows)
+        return found
+
+    def _open(self) -> Any:
+        if self.layout is None:
+            return Table(self.path, self.source.fields)
+        return Arrays(*(np.fromfile(self.path, "<f4", math.prod(s), offset=o).reshape(s) for s, o in self.layout))
+
+    def after_crash(self, error: str) -> Problem:
+        return Problem(self.path, None, None, error)
+
+
+def check_stream(samples: Iterator[Any], rules: Rules) -> Iterator[Findings]:
+    """A stream has no way past an exception, so that is the last finding."""
+    for index in itertools.count():
+        found = Findings(1)
+        with _noting(found, None, index):
+            if (sample := next(samples, found)) is found:
+                return
+            found.problems += [Problem(None, index, *fault) for fault in rules.faults(flatten(sample))]
+        if found.problems and found.problems[-1].field is None:
+            last = found.problems.pop()
+            yield Findings(1, [replace(last, error=f"{last.error}; the stream cannot be read past this")])
+            return
+        yield found

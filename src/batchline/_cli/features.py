@@ -1,0 +1,118 @@
+"""From the samples of a source to rows of numbers, and labels, for `umap`."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchline._cli.fields import (
+    as_label,
+    as_numbers,
+    class_name,
+    flatten,
+    is_encoded_picture,
+    is_pillow_image,
+    named,
+    usual_label,
+)
+from batchline._cli.output import progress, some
+from batchline._cli.source import Source
+from batchline._errors import Error
+from batchline._vision.crops import CenterCrop
+
+
+@dataclass(frozen=True)
+class Features:
+    """The transform that gives a sample's row and label."""
+
+    names: Sequence[str] | None
+    inputs: list[str]
+    label: str | None
+    crop: CenterCrop | None
+
+    def __call__(self, sample: Any) -> tuple[NDArray[Any], Any]:
+        values = flatten(sample, self.names)
+        parts = [self._numbers(name, values) for name in self.inputs]
+        row = parts[0] if len(parts) == 1 and parts[0].ndim else np.concatenate([part.ravel() for part in parts])
+        return row, as_label(values.get(self.label)) if self.label else None
+
+    def _numbers(self, name: str, values: dict[str, Any]) -> NDArray[Any]:
+        if name not in values and self.crop:  # a PNG among the JPEGs
+            name = next((other for other, value in values.items() if _is_picture(other, value)), name)
+        value = values[named("--input", name, values)]
+        if self.crop and _is_picture(name, value):
+            return self.crop(value)
+        if (array := as_numbers(value)) is None or array.dtype.kind == "c":
+            raise Error(f"the field {name!r} must hold real numbers or an image, not {value!r:.60}")
+        # Python's numbers may be whole in one sample and not in the next.
+        return array if hasattr(value, "dtype") else array.astype(np.float64)
+
+
+def _is_picture(name: str, value: Any) -> bool:
+    return is_encoded_picture(name, value) or is_pillow_image(value)
+
+
+def choose_features(
+    first: Any, names: Sequence[str] | None, inputs: str | None, label: str | None, size: int
+) -> Features:
+    sample = flatten(first, names)
+    label = named("--label", label, sample) if label else usual_label(sample)
+    if label and sample[label] is not None and as_label(sample[label]) is None:
+        raise Error(f"--label must name a text or one number, and {label!r} is a {type(sample[label]).__name__}")
+    if inputs:
+        chosen = [named("--input", name.strip(), sample) for name in inputs.split(",")]
+    else:
+        rest = {name: value for name, value in sample.items() if name != label}
+        numbers = {name: array for name, value in rest.items() if (array := as_numbers(value)) is not None}
+        large = [name for name, array in numbers.items() if array.size > 1]
+        chosen = (large or [name for name, value in rest.items() if _is_picture(name, value)])[:1] or list(numbers)
+        if not chosen:
+            raise Error(f"there are no numbers or images to lay out in {some(list(sample), 20)}")
+    pictures = any(_is_picture(name, sample[name]) for name in chosen)
+    return Features(names, chosen, label, CenterCrop(size, size) if pictures else None)
+
+
+@contextlib.contextmanager
+def read_rows(
+    source: Source, inputs: str | None, label: str | None, size: int
+) -> Iterator[tuple[NDArray[Any], list[Any] | None, Features]]:
+    """The rows and their labels. A fit reads rows many times, so they are decoded once, into a temporary file."""
+    pipeline = source.open()
+    dataset = pipeline.dataset
+    features = choose_features(pipeline.first_samples(1)[0], source.field_names(dataset), inputs, label, size)
+    if source.kind == "npy" and features.names and len(features.inputs) == 1:
+        arrays = {n: np.load(path, mmap_mode="r") for n, path in zip(features.names, source.files, strict=True)}
+        column = arrays[features.label].ravel().tolist() if features.label else None
+        yield arrays[features.inputs[0]], column, features
+        return
+    steps = {"transform": [pipeline.transform, features], "num_workers": "auto" if features.crop else 0}
+    labels, like = [], None
+    with tempfile.TemporaryFile(prefix="batchline-") as file:
+        with (
+            pipeline.loader(batch_size=64, collate_fn=list, **steps) as loader,
+            progress("Reading", pipeline.length, "samples") as bar,
+        ):
+            for batch in loader:
+                for row, value in batch:
+                    row = as_numbers(row)
+                    like = row.copy() if like is None else like
+                    if row.shape != like.shape or not np.can_cast(row.dtype, like.dtype):
+                        raise Error(
+                            f"sample {len(labels)} gives {row.dtype} of shape {row.shape}, but sample 0 gives "
+                            f"{like.dtype} of shape {like.shape}; all rows must be alike"
+                        )
+                    file.write(row.astype(like.dtype, copy=False).tobytes())
+                    labels.append(class_name(as_label(value), dataset))
+                bar.update(len(batch))
+        if like is None:
+            raise Error("the source is used up after one reading; name a function that makes it")
+        file.flush()
+        yield (
+            np.memmap(file, like.dtype, "r", shape=(len(labels), *like.shape)),
+            labels if features.label else None,
+            features,
+        )

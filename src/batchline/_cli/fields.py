@@ -1,0 +1,106 @@
+"""The fields of a sample: their names, and which are pictures, numbers and labels."""
+
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchline._cli.output import some
+from batchline._collate.tree import check_depth, fields, is_tensor
+from batchline._errors import Error
+
+_SIGNATURES = {
+    "JPEG": rb"\xff\xd8\xff",
+    "PNG": rb"\x89PNG",
+    "GIF": rb"GIF8[79]a",
+    "WebP": rb"RIFF....WEBP",
+    "AVIF": rb"....ftypavif",
+    "TIFF": rb"II\*\0|MM\0\*",
+    "BMP": rb"BM....\0\0\0\0",
+    "PPM": rb"P[1-6]\s+[#0-9]",
+    "JPEG 2000": rb"\0\0\0\x0cjP  ",
+}
+_PICTURE_NAME = re.compile(r"(?:^|[.;])(jpe?g|jfif|png|gif|webp|avif|tiff?|bmp|p[pgb]m|jp2)(?:\.gz)?$", re.IGNORECASE)
+_LABEL_NAMES = ("cls", "class", "label", "labels", "target", "targets", "y", "category")
+
+
+def flatten(sample: Any, names: Sequence[str] | None = None) -> dict[str, Any]:
+    """Every value in a sample under a name such as "json.width". `names` are those of a tuple's parts."""
+    if names is not None:
+        sample = dict(zip(names, sample if isinstance(sample, tuple) else [sample], strict=True))
+    return dict(_leaves("", sample, 0))
+
+
+def _leaves(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
+    check_depth(depth)
+    found = fields(value)
+    is_series = isinstance(value, list) and (len(value) > 16 or all(isinstance(v, int | float | str) for v in value))
+    if found is None or not found[0] or is_series:
+        yield name or "sample", value
+        return
+    for key, part in zip(getattr(value, "_fields", found[0]), found[1], strict=True):
+        yield from _leaves(f"{name}.{key}" if name else str(key), part, depth + 1)
+
+
+def named(option: str, name: str, sample: dict[str, Any]) -> str:
+    if name not in sample:
+        raise Error(f"{option} names the field {name!r}, but the sample has {some(list(sample), 20)}")
+    return name
+
+
+def picture_format(value: Any) -> str | None:
+    """How an image is encoded, by its first bytes."""
+    if not isinstance(value, bytes):
+        return None
+    return next((kind for kind, start in _SIGNATURES.items() if re.match(start, value, re.DOTALL)), None)
+
+
+def is_encoded_picture(name: str, value: Any) -> bool:
+    """A field that is named like one counts, whatever it holds. One that is named otherwise is known by its bytes."""
+    return isinstance(value, bytes) and bool(_PICTURE_NAME.search(name) or picture_format(value))
+
+
+def is_pillow_image(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
+
+
+def as_numbers(value: Any) -> NDArray[Any] | None:
+    """A number, array, tensor or list of numbers as an array; otherwise `None`."""
+    if is_tensor(value):
+        value = value.detach().cpu()
+        value = (value.float() if value.is_floating_point() and value.element_size() < 4 else value).numpy()
+    if not (isinstance(value, int | float | complex | list) or hasattr(value, "__array__")):
+        return None
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError):
+        return None
+    return array if array.dtype.kind in "biufc" else None
+
+
+def as_label(value: Any) -> str | int | float | None:
+    """A text or a single real number as a plain value; otherwise `None`."""
+    if isinstance(value, str | int | float):
+        return value.item() if isinstance(value, np.generic) else value
+    array = as_numbers(value)
+    return array.item() if array is not None and array.size == 1 and array.dtype.kind != "c" else None
+
+
+def usual_label(sample: dict[str, Any]) -> str | None:
+    """The field that is named like a label, or the second of a pair."""
+    single = [name for name, value in sample.items() if as_label(value) is not None and not name.startswith("__")]
+    for usual in _LABEL_NAMES:
+        for name in single:
+            if name.lower().rpartition(".")[2] == usual:
+                return name
+    return single[0] if len(sample) == 2 and single == list(sample)[1:] else None
+
+
+def class_name(label: Any, dataset: Any) -> Any:
+    """A class number's name, if the dataset has `classes`."""
+    classes = getattr(dataset, "classes", None)
+    known = isinstance(classes, list | tuple) and type(label) is int and 0 <= label < len(classes)
+    return str(classes[label]) if known else label  # type: ignore[index]

@@ -1,0 +1,132 @@
+"""What the commands print and write: reports, progress bars, errors and files."""
+
+import contextlib
+import functools
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, BinaryIO, TextIO
+
+import click
+from tqdm import tqdm
+
+from batchline._errors import Error
+
+_LONGEST_MESSAGE = 2000
+# The library's advice, in the command's words.
+_ADVICE = {"pass allow_pickle=True": "pass --allow-pickle", "out with columns=": "out with --fields"}
+
+
+class _Bar(tqdm):  # type: ignore[type-arg,unused-ignore]
+    monitor_interval = 0  # tqdm's monitor is a thread, and workers are forked
+
+
+def progress(title: str, total: int | None, unit: str) -> Any:
+    """A bar on standard error, if that is a terminal."""
+    return _Bar(desc=title, total=total, unit=f" {unit}", file=sys.stderr, leave=False, disable=not sys.stderr.isatty())
+
+
+def printable(text: str) -> str:
+    """Names and messages come from the data, and must not move the cursor or begin a line."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def _write(line: str, file: TextIO) -> None:
+    encoding = file.encoding or "utf-8"
+    with _Bar.external_write_mode(sys.stderr, nolock=True):
+        print(printable(line).encode(encoding, "backslashreplace").decode(encoding), file=file, flush=True)
+
+
+def tell(message: str) -> None:
+    _write(f"batchline: {message}", sys.stderr)
+
+
+def explain(error: BaseException) -> str:
+    """An exception and its notes, in one line."""
+    if isinstance(error, OSError) and error.strerror and error.filename:
+        text = f"{error.filename}: {error.strerror}"
+    elif str(error) and (isinstance(error, Error | OSError | ImportError) or type(error) is ValueError):
+        text = str(error)
+    else:
+        text = f"{type(error).__name__}: {error}".removesuffix(": ")
+    text = text if len(text) <= _LONGEST_MESSAGE else f"{text[:_LONGEST_MESSAGE]} ..."
+    text = " ".join(line.strip() for line in "; ".join([text, *getattr(error, "__notes__", ())]).splitlines())
+    for theirs, ours in _ADVICE.items():
+        text = text.replace(theirs, ours)
+    return text
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('s') else 's'}"
+
+
+def some(names: Sequence[str], most: int = 5) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+class Report:
+    """Standard output: lines for a person, or under `--json` one object."""
+
+    def __init__(self, as_json: bool) -> None:
+        self._as_json, self._file = as_json, sys.stdout
+
+    def line(self, text: str = "") -> None:
+        if not self._as_json:
+            _write(text, self._file)
+
+    def table(self, rows: Sequence[Sequence[str]], align: str) -> None:
+        """`align` has a < or a > for each column."""
+        cells = [[printable(cell) for cell in row] for row in rows]
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        self.line()
+        for row in cells:
+            self.line("  ".join(f"{c:{a}{w}}" for c, a, w in zip(row, align, widths, strict=True)).rstrip())
+
+    def result(self, **found: Any) -> None:
+        if self._as_json:
+            print(json.dumps(found, indent=1, allow_nan=False), file=self._file, flush=True)
+
+
+def reports(command: Callable[..., int | None]) -> Callable[..., int | None]:
+    """Gives a command `--json` and a `report`. Whatever the user's own code prints goes to standard error."""
+
+    @click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
+    @functools.wraps(command)
+    def run(as_json: bool, **options: Any) -> int | None:
+        report = Report(as_json)
+        try:
+            with contextlib.redirect_stdout(sys.stderr):
+                return command(report=report, **options)
+        except (EOFError, SystemExit) as error:  # these would pass for Ctrl-C, or for success
+            raise Error(explain(error)) from error
+
+    return run
+
+
+@contextlib.contextmanager
+def new_file(path: str) -> Iterator[BinaryIO]:
+    """A file that appears whole or not at all."""
+    folder, name = os.path.split(path)
+    os.makedirs(folder or ".", exist_ok=True)
+    draft = os.path.join(folder, f".{name}.{os.getpid()}.tmp")
+    try:
+        with open(draft, "wb") as file:
+            yield file
+        os.replace(draft, path)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(draft)
+
+
+def check_destination(option: str, path: str, suffixes: tuple[str, ...], inputs: Sequence[str] = ()) -> None:
+    """Fail before the work, and not after it."""
+    if suffixes and not path.lower().endswith(suffixes):
+        raise click.UsageError(f"{option} must end in {' or '.join(suffixes)}, not {path}")
+    if os.path.realpath(path) in map(os.path.realpath, inputs):
+        raise click.UsageError(f"{option} would overwrite {path}, which this command also uses")
+    above = os.path.dirname(os.path.abspath(path))
+    while not os.path.exists(above):
+        above = os.path.dirname(above)
+    if "://" in path or os.path.isdir(path) or not os.path.isdir(above) or not os.access(above, os.W_OK):
+        raise click.UsageError(f"{option} must be a local file that can be written, and {path} is not")

@@ -1,0 +1,146 @@
+"""`batchline show`."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import click
+import numpy as np
+
+from batchline._cli import drawing
+from batchline._cli.fields import as_label, as_numbers, class_name, flatten, named, picture_format, usual_label
+from batchline._cli.output import Report, check_destination, counted, reports, some
+from batchline._cli.source import HELP, Source, takes_source
+from batchline._collate.tree import is_tensor
+from batchline._errors import Error, FormatError
+from batchline._sources.shards import Shards
+from batchline._vision.inputs import picture
+
+_MOST_ROWS = 60
+
+
+@click.command(epilog=HELP, short_help="Say what is in a source, and draw a batch of it.")
+@click.option("-n", "--samples", "count", type=click.IntRange(1, 1024), default=32, help="How many to look at.")
+@click.option("--shuffle/--no-shuffle", default=True, help="Take them at random, or from the start.")
+@click.option("--seed", type=click.IntRange(0), default=0, help="Which random ones.")
+@click.option("-o", "--out", metavar="FILE.png", help="Draw them as a contact sheet.")
+@click.option("--image", metavar="FIELD", help="The field to draw. By default, the first picture.")
+@click.option("--label", metavar="FIELD", help="The field to write under each picture.")
+@takes_source
+@reports
+def show(
+    source: Source,
+    report: Report,
+    count: int,
+    shuffle: bool,
+    seed: int,
+    out: str | None,
+    image: str | None,
+    label: str | None,
+) -> None:
+    """Count the samples of SOURCE, and give the fields, types and shapes of a batch of them."""
+    if out:
+        check_destination("--out", out, drawing.SUFFIXES, source.names)
+        drawing.check_pillow()
+    elif image or label:
+        raise click.UsageError("--image and --label are for the contact sheet, which needs --out")
+    pipeline = source.open()
+    dataset, length = pipeline.dataset, pipeline.length
+    names = source.field_names(dataset)
+    samples = [flatten(sample, names) for sample in pipeline.first_samples(count, shuffle, seed)]
+    seen = dict.fromkeys(name for sample in samples for name in sample)
+    fields = [_summary(name, [sample[name] for sample in samples if name in sample]) for name in seen]
+    shards = len(dataset.counts) if isinstance(dataset, Shards) else None
+    classes = getattr(dataset, "classes", None)
+    classes = list(map(str, classes)) if isinstance(classes, list | tuple) else None
+
+    size = "a stream of unknown length" if length is None else counted(length, "sample")
+    report.line(f"{source} ({source.kind}): {size}" + (f" in {counted(shards, 'shard')}" if shards else ""))
+    if classes:
+        report.line(f"{counted(len(classes), 'class')}: {some(classes)}")
+    heading = ("field", "type", "shape", f"values in {counted(len(samples), 'sample')}")
+    report.table([heading, *(_row(field, len(samples)) for field in fields[:_MOST_ROWS])], "<<<<")
+    if len(fields) > _MOST_ROWS:
+        report.line(f"and {counted(len(fields) - _MOST_ROWS, 'more field')}; --json lists them all")
+    if out:
+        _draw(samples, dataset, image, label, out)
+        report.line()
+        report.line(f"wrote {out}")
+    report.result(
+        kind=source.kind, samples=length, shards=shards, classes=classes, seen=len(samples), fields=fields, out=out
+    )
+
+
+def _draw(samples: list[dict[str, Any]], dataset: Any, image: str | None, label: str | None, out: str) -> None:
+    every = {name: value for sample in reversed(samples) for name, value in sample.items()}
+    pictures = [named("--image", image, every)] if image else [n for n, v in every.items() if drawing.can_draw(n, v)]
+    if not pictures or not drawing.can_draw(pictures[0], every[pictures[0]]):
+        raise Error(
+            f"there is no picture to draw in {some(pictures or list(every), 20)}; a picture is an encoded image, "
+            "or an array of height and width with no or up to 4 channels"
+        )
+    label = named("--label", label, every) if label else usual_label(every)
+    label = label or next((name for name in ("txt", "__key__") if name in every), None)
+    tiles = []
+    for sample in samples:
+        caption = class_name(as_label(sample.get(label)), dataset) if label else None
+        found = next(((name, sample[name]) for name in pictures if name in sample), ("", None))
+        tiles.append((*found, "" if caption is None else f"{caption:g}" if type(caption) is float else str(caption)))
+    drawing.save(drawing.contact_sheet(tiles), out)
+
+
+def _type_and_shape(value: Any) -> tuple[str, tuple[int, ...]]:
+    if kind := picture_format(value):
+        with contextlib.suppress(ImportError, FormatError):
+            return f"{kind} bytes", picture(value)[1:]
+        return f"{kind} bytes", ()
+    if hasattr(value, "dtype") and hasattr(value, "shape"):
+        return str(value.dtype), tuple(value.shape)
+    if hasattr(value, "getbands"):
+        return f"Pillow {value.mode}", (value.height, value.width)
+    return type(value).__name__, (len(value),) if isinstance(value, list) else ()
+
+
+def _summary(name: str, values: Sequence[Any]) -> dict[str, Any]:
+    types, shapes = zip(*map(_type_and_shape, values), strict=True)
+    by_rank = [[shape for shape in shapes if len(shape) == rank] for rank in sorted(set(map(len, shapes)))]
+    summary: dict[str, Any] = {
+        "name": name,
+        "type": " or ".join(sorted(set(types))),
+        "present": len(values),
+        "least_shape": np.min(by_rank[0], axis=0).tolist(),
+        "most_shape": np.max(by_rank[-1], axis=0).tolist(),
+    }
+    arrays = [array for array in map(as_numbers, values) if array is not None and array.dtype.kind != "c"]
+    if finite := [part for array in arrays if (part := array[np.isfinite(array)]).size]:
+        number = float if any(part.dtype.kind == "f" for part in finite) else int
+        summary["min"], summary["max"] = number(min(p.min() for p in finite)), number(max(p.max() for p in finite))
+    if odd := sum(array.size for array in arrays) - sum(part.size for part in finite):
+        summary["not_finite"] = odd
+    if sizes := [len(value) for value in values if isinstance(value, bytes)]:
+        summary["bytes"] = [min(sizes), max(sizes)]
+    elif not arrays and not is_tensor(values[0]) and isinstance(values[0], str | list | dict):
+        text = repr(values[0])
+        summary["example"] = text if len(text) <= 60 else f"{text[:57]}..."
+    return summary
+
+
+def _span(least: float, most: float, between: str = " to ") -> str:
+    ends = [f"{end:.4g}" if isinstance(end, float) else str(end) for end in (least, most)]
+    return between.join(dict.fromkeys(ends))
+
+
+def _row(field: dict[str, Any], seen: int) -> tuple[str, ...]:
+    least, most = field["least_shape"], field["most_shape"]
+    if len(least) == len(most):
+        shape = " x ".join(_span(*ends, "..") for ends in zip(least, most, strict=True))
+    else:
+        shape = f"{len(least)} to {len(most)} axes"
+    values = [
+        _span(field["min"], field["max"]) if "min" in field else "",
+        f"{field['not_finite']:,} NaN or infinite" if "not_finite" in field else "",
+        f"{_span(*field['bytes'])} bytes" if "bytes" in field else "",
+        field.get("example", ""),
+        f"only in {field['present']}" if field["present"] < seen else "",
+    ]
+    return field["name"], field["type"], shape, "; ".join(filter(None, values))

@@ -1,0 +1,232 @@
+"""What a SOURCE on the command line is, and how it is opened."""
+
+import functools
+import glob
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import click
+
+from batchline._cli.output import some
+from batchline._cli.user_code import Pipeline, is_object_name, open_object
+from batchline._errors import EmptyError, Error
+from batchline._formats.find_files import find_files
+from batchline._sources.arrays import Arrays
+from batchline._sources.batch_files import BatchFiles
+from batchline._sources.image_folder import _EXTENSIONS as IMAGE_SUFFIXES
+from batchline._sources.image_folder import ImageFolder
+from batchline._sources.shards import Shards
+from batchline._sources.table import Table
+from batchline._storage.braces import expand_braces
+from batchline._storage.places import is_pipe, is_remote, local_path, redact
+from batchline._storage.urls import _TAR_NAME
+
+TABLE_SUFFIXES = (
+    *(".parquet", ".pq", ".arrow", ".feather", ".ipc", ".arrows"),
+    *(kind + packing for kind in (".csv", ".tsv") for packing in ("", ".gz", ".bz2", ".xz", ".zst")),
+)
+# In the order in which they win where a folder holds several: img2dataset leaves tables beside its shards.
+KINDS = ("shards", "batches", "images", "npy", "table", "object")
+
+HELP = """SOURCE is tar shards (files, folder, glob, brace pattern, URL or shard list), a folder of images or of
+batch_<number>.bin files, .npy files, Parquet, Arrow or CSV files, or module:object for a dataset or loader of yours."""
+
+
+@dataclass(frozen=True)
+class Source:
+    kind: str
+    names: tuple[str, ...]
+    fields: tuple[str, ...] | None = None
+    allow_pickle: bool = False
+    storage_options: dict[str, Any] | None = None
+
+    def __str__(self) -> str:
+        return some([redact(name) for name in self.names], 2)
+
+    @property
+    def files(self) -> list[str]:
+        """Of `.npy` files and tables."""
+        names = [each for name in self.names for each in _expanded(name)]
+        return find_files(names, (".npy",) if self.kind == "npy" else TABLE_SUFFIXES)
+
+    @property
+    def partitioned(self) -> bool:
+        return len(self.names) == 1 and os.path.isdir(self.names[0]) and _has_partitions(self.names[0])
+
+    def open(self) -> Pipeline:
+        name = self.names[0]
+        match self.kind:
+            case "object":
+                return open_object(name)
+            case "shards":
+                options = self.storage_options
+                return Pipeline(
+                    Shards(self.names, self.fields, storage_options=options, allow_pickle=self.allow_pickle)
+                )
+            case "batches":
+                return Pipeline(BatchFiles(name))
+            case "images":
+                return Pipeline(_open_images(self.names))
+            case "npy":
+                return Pipeline(Arrays(*self.files))
+        return Pipeline(Table(name if self.partitioned else self.files, self.fields))
+
+    def field_names(self, dataset: Any) -> tuple[str, ...] | None:
+        """Names for the parts of a sample that is a tuple or a bare value."""
+        if self.kind == "npy":
+            stems = tuple(os.path.basename(path).rpartition(".")[0] for path in self.files)
+            return stems if len(set(stems)) == len(stems) else None
+        if self.kind == "images":
+            return ("image", "class") if isinstance(dataset, ImageFolder) else ("image",)
+        return {"shards": self.fields, "batches": ("inputs", "targets")}.get(self.kind)
+
+
+class ImageFiles:
+    """Images with no classes. A sample is a file's bytes."""
+
+    _user_code = False
+
+    def __init__(self, paths: list[str]) -> None:
+        self._paths = paths
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+    def __getitem__(self, index: int) -> bytes:
+        with open(self._paths[index], "rb", buffering=0) as file:
+            return file.readall()
+
+    def _describe(self, index: int) -> str:
+        return self._paths[index]
+
+
+def _open_images(names: tuple[str, ...]) -> ImageFolder | ImageFiles:
+    if len(names) == 1 and os.path.isdir(names[0]):
+        loose = sum(name.lower().endswith(IMAGE_SUFFIXES) for name in _visible(names[0]))
+        try:
+            # A preview beside the class folders is no part of the data; nor are thumbnails beside the photos.
+            if len(folder := ImageFolder(names[0])) > loose:
+                return folder
+        except EmptyError:
+            if not loose:
+                raise
+    return ImageFiles(find_files([each for name in names for each in _expanded(name)], IMAGE_SUFFIXES))
+
+
+def _expanded(name: str) -> list[str]:
+    return [name] if os.path.exists(name) else list(expand_braces(name))
+
+
+def _visible(folder: str) -> list[str]:
+    return [name for name in os.listdir(folder) if not name.startswith(".")]
+
+
+def _has_partitions(folder: str) -> bool:
+    return any("=" in name and os.path.isdir(os.path.join(folder, name)) for name in _visible(folder))
+
+
+def _kind_of_file(name: str) -> str | None:
+    name = name.lower()
+    if _TAR_NAME.search(name):
+        return "shards"
+    if re.fullmatch(r"batch_[0-9]+\.bin", os.path.basename(name)):
+        return "batches"
+    endings = {"images": IMAGE_SUFFIXES, "npy": (".npy",), "table": TABLE_SUFFIXES}
+    return next((kind for kind, suffixes in endings.items() if name.endswith(suffixes)), None)
+
+
+def _kind_of_folder(folder: str) -> str:
+    names = _visible(folder)
+    kinds = {_kind_of_file(name) for name in names} | {"table" if _has_partitions(folder) else None}
+    if not kinds & {"shards", "batches"} and any(
+        _kind_of_file(file) == "images" for _, _, files in os.walk(folder) for file in files
+    ):
+        return "images"
+    if kind := next((kind for kind in KINDS if kind in kinds), None):
+        return kind
+    if any(os.path.isdir(os.path.join(folder, name)) for name in names):
+        return "images"  # the classes may be links
+    raise Error(f"the folder {folder} holds no shards, images, batch files, .npy files or tables")
+
+
+def _kind_of(name: str) -> str:
+    if is_pipe(name):
+        raise Error(f"a command is not a SOURCE; put Stream.shards({redact(name)!r}) in a module, and name that")
+    if is_remote(name) or name.startswith("file://") or ("::" in name and not os.path.exists(name)):
+        return "shards"
+    path = local_path(name)
+    if os.path.isdir(path):
+        return _kind_of_folder(path)
+    if (kind := _kind_of_file(path)) == "batches":
+        raise Error(f"batch files are read by the folder: name {os.path.dirname(path) or '.'}, not {name}")
+    if kind or path.lower().endswith(".json"):
+        return kind or "shards"
+    if os.path.exists(path):
+        raise Error(f"the name {name} does not say what is in it; say so with --kind")
+    if is_object_name(name):
+        return "object"
+    if "{" in name and (first := _expanded(name)[0]) != name:
+        return _kind_of(first)
+    kinds = {_kind_of_file(match) for match in glob.glob(path, recursive=True)}
+    if kind := next((kind for kind in KINDS if kind in kinds and kind != "batches"), None):
+        return kind
+    raise Error(f"found no data at {name}: it is no file or folder, fits none as a pattern, and is not module:object")
+
+
+def parse_source(
+    names: tuple[str, ...], kind: str | None, fields: str | None, allow_pickle: bool, options: dict[str, Any] | None
+) -> Source:
+    names = tuple(map(os.path.expanduser, names))
+    if kind is None:
+        kinds = {_kind_of(name): name for name in names}
+        if len(kinds) > 1:
+            found = " and ".join(f"{redact(name)} is {kind}" for kind, name in kinds.items())
+            raise click.UsageError(f"the sources must be of one kind, but {found}")
+        (kind,) = kinds
+    if kind in ("batches", "object") and len(names) > 1:
+        raise click.UsageError(f"only one source of the kind {kind} can be read at a time, not {len(names)}")
+    if fields is not None and kind not in ("shards", "table"):
+        raise click.UsageError(f"--fields is for shards and tables, and this source is {kind}")
+    if (allow_pickle or options) and kind != "shards":
+        raise click.UsageError(f"--allow-pickle and --storage-option are for shards, and this source is {kind}")
+    chosen = None if fields is None else tuple(field.strip() for field in fields.split(","))
+    return Source(kind, names, chosen, allow_pickle, options)
+
+
+def _storage_options(context: click.Context, option: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any] | None:
+    options: dict[str, Any] = {}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not (key and equals):
+            raise click.BadParameter("expected KEY=VALUE")
+        group, _, key = key.rpartition(".")
+        (options.setdefault(group, {}) if group else options)[key] = {"true": True, "false": False}.get(value, value)
+    return options or None
+
+
+storage_option = click.option(
+    "--storage-option",
+    "storage_options",
+    multiple=True,
+    metavar="KEY=VALUE",
+    callback=_storage_options,
+    help="For remote shards, as in skip_signature=true. May be repeated.",
+)
+
+
+def takes_source(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Gives a command SOURCE and its options, as one `source`."""
+
+    @click.argument("names", metavar="SOURCE...", nargs=-1, required=True)
+    @click.option("--kind", type=click.Choice(KINDS), help="What SOURCE is, where its name does not say.")
+    @click.option("--fields", metavar="A,B", help="Read only these fields of shards, or columns of a table.")
+    @click.option("--allow-pickle", is_flag=True, help="Decode pickles in shards. They can run any code.")
+    @storage_option
+    @functools.wraps(command)
+    def run(names: Any, kind: Any, fields: Any, allow_pickle: bool, storage_options: Any, **options: Any) -> Any:
+        return command(source=parse_source(names, kind, fields, allow_pickle, storage_options), **options)
+
+    return run

@@ -1,0 +1,127 @@
+"""The measurements behind `bench`."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any
+
+from batchline._cli.user_code import Pipeline
+from batchline._context.running import keyed
+from batchline._errors import EmptyError, Skip
+from batchline._loader.job import Recipe
+from batchline._loader.loader import DataLoader
+from batchline._sources.protocol import batch_method
+
+STAGES = ("read", "transform", "collate", "hand_over")
+
+
+@dataclass(frozen=True)
+class Run:
+    workers: int
+    backend: str | None
+    samples_per_second: float
+    first_batch_seconds: float
+
+
+def _endless(loader: DataLoader) -> Iterator[Any]:
+    while True:
+        before = loader.stats().batches
+        yield from loader
+        if loader.stats().batches == before:
+            raise EmptyError("the source has no sample")
+
+
+def _pace(loader: DataLoader, workers: int, seconds: float) -> tuple[float, float]:
+    """Samples a second, and the wait for the first batch.
+
+    Workers tend to finish together, so the clock starts and stops after whole rounds of one batch from each.
+    """
+    with loader:
+        batches, rounds = _endless(loader), max(workers, 1)
+        started = perf_counter()
+        next(batches)
+        first = perf_counter() - started
+        for _ in range(2 * rounds - 1):
+            next(batches)
+        before, started = loader.stats().samples, perf_counter()
+        for count in itertools.count(1):
+            next(batches)
+            if count % rounds == 0 and (elapsed := perf_counter() - started) >= seconds:
+                break
+        return (loader.stats().samples - before) / elapsed, first
+
+
+def throughput(pipeline: Pipeline, workers: int, backend: str | None, seconds: float) -> Run:
+    crew = {"num_workers": workers, "backend": backend, "persistent_workers": True} if workers else {}
+    return Run(workers, backend, *_pace(pipeline.loader(**pipeline.batching, **crew), workers, seconds))
+
+
+def is_fused(pipeline: Pipeline) -> bool:
+    """Whether the source reads a finished batch, which leaves nothing to collate."""
+    plain = pipeline.transform is None and pipeline.collate_fn is None and _is_batched(pipeline)
+    return plain and batch_method(pipeline.dataset, "__getbatch__") is not None
+
+
+def _is_batched(pipeline: Pipeline) -> bool:
+    return pipeline.batching.get("batch_size", 1) is not None
+
+
+def split(pipeline: Pipeline, seconds: float) -> dict[str, float]:
+    """Seconds a sample in each stage, with one stage running at a time."""
+    batched, fused = _is_batched(pipeline), is_fused(pipeline)
+    recipe = Recipe(pipeline.transform, pipeline.collate_fn, batched, "raise")
+    raw = {} if fused else {"transform": None, "collate_fn": list if batched else None}
+    spent = [0.0, 0.0, 0.0]
+    with pipeline.loader(**pipeline.batching, **raw) as loader, keyed(0):
+        batches = _endless(loader)
+        for step in itertools.count():
+            if step == 1:  # the first batch opened files and imported modules
+                spent, before = [0.0, 0.0, 0.0], loader.stats().samples
+            elif step > 1 and sum(spent) >= seconds:
+                break
+            started = perf_counter()
+            batch = next(batches)
+            spent[0] += (read := perf_counter()) - started
+            if not fused:
+                samples = batch if batched else [batch]
+                if recipe.transform is not None:
+                    samples = _transformed(recipe.transform, samples)
+                    spent[1] += perf_counter() - read
+                started = perf_counter()
+                batch = recipe.collate(samples) if samples else batch
+                spent[2] += perf_counter() - started
+        stats = loader.stats()
+    each = [part / (stats.samples - before) for part in spent]
+    with pipeline.loader(**pipeline.batching) as loader:
+        batch, size = next(iter(loader)), loader.stats().samples
+    return dict(zip(STAGES, [*each, _hand_over(batch, seconds / 2) / size], strict=True))
+
+
+def _transformed(transform: Any, samples: list[Any]) -> list[Any]:
+    kept = []
+    for sample in samples:
+        try:  # noqa: SIM105  # suppress() would be a good part of the time measured
+            kept.append(transform(sample))
+        except Skip:
+            pass
+    return kept
+
+
+class _Same:
+    _user_code = False
+
+    def __init__(self, batch: Any) -> None:
+        self._batch = batch
+
+    def __len__(self) -> int:
+        return 2**40
+
+    def __getitem__(self, index: int) -> Any:
+        return self._batch
+
+
+def _hand_over(batch: Any, seconds: float) -> float:
+    """Seconds for a finished batch to come from a worker process."""
+    loader = DataLoader(_Same(batch), None, num_workers=1, backend="processes", seed=0, distributed=False)
+    return 1 / _pace(loader, 1, seconds)[0]

@@ -1,0 +1,129 @@
+"""`batchline umap`."""
+
+import csv
+import io
+import math
+import os
+import sys
+from typing import Any
+
+import click
+import numpy as np
+from click.core import ParameterSource
+from numpy.typing import NDArray
+
+from batchline._cli import drawing
+from batchline._cli.features import read_rows
+from batchline._cli.output import Report, check_destination, counted, new_file, reports, some, tell
+from batchline._cli.source import HELP, Source, takes_source
+
+
+@click.command(epilog=HELP, short_help="Lay a source out in two dimensions, and plot it.")
+@click.option("-o", "--out", required=True, metavar="FILE", help="The points, as .npy or .csv.")
+@click.option("--plot", metavar="FILE.png", help="By default --out, with the ending .png.")
+@click.option("--no-plot", is_flag=True, help="Draw nothing.")
+@click.option("--input", "inputs", metavar="A,B", help="By default the first array or image, or else all numbers.")
+@click.option("--label", metavar="FIELD", help="What to colour by. By default a field such as cls or label.")
+@click.option("--size", type=click.IntRange(1, 1024), help="The side that images are cut to: by default 32.")
+@click.option("--model", "model_path", type=click.Path(exists=True, dir_okay=False), help="Load this, and fit nothing.")
+@click.option("--save", metavar="FILE", help="Save the fitted model.")
+@click.option("--components", "n_components", type=click.IntRange(1), default=2, help="Dimensions of the points.")
+@click.option("--neighbors", "n_neighbors", type=click.IntRange(2), default=15, help="Size of a neighbourhood.")
+@click.option("--min-dist", type=click.FloatRange(0), default=0.1, help="How tightly points may pack.")
+@click.option("--metric", type=click.Choice(["euclidean", "cosine", "manhattan"]), default="euclidean")
+@click.option("--normalize", is_flag=True, help="Standardise each column.")
+@click.option("--max-steps", type=click.IntRange(1), help="By default 16 x the square root of the rows.")
+@click.option("--seed", "random_state", type=click.IntRange(0), default=0, help="Fixes the fit.")
+@click.option("--device", default="cpu", help="Where the network runs.")
+@takes_source
+@reports
+def umap(
+    source: Source,
+    report: Report,
+    out: str,
+    plot: str | None,
+    no_plot: bool,
+    inputs: str | None,
+    label: str | None,
+    size: int | None,
+    model_path: str | None,
+    save: str | None,
+    device: str,
+    **settings: Any,
+) -> int:
+    """Fit a parametric UMAP to SOURCE, or load one, and write a point for each sample and a plot."""
+    if model_path:
+        _refuse_fit_options({*settings, "save"})
+    if no_plot and plot:
+        raise click.UsageError("--plot cannot go with --no-plot")
+    plot = None if no_plot else plot or f"{os.path.splitext(out)[0]}.png"
+    used = [*source.names, *(source.files if source.kind == "npy" else ()), *filter(None, [model_path])]
+    for option, path, suffixes in (
+        ("--out", out, (".npy", ".csv")),
+        ("--plot", plot, drawing.SUFFIXES),
+        ("--save", save, ()),
+    ):
+        if path:
+            check_destination(option, path, suffixes, used)
+            used.append(path)
+
+    from batchline.umap import ParametricUMAP
+
+    if plot:
+        try:
+            drawing.check_pillow()
+        except ImportError as error:
+            error.add_note("or pass --no-plot")
+            raise
+    if model_path:
+        model = ParametricUMAP.load(model_path, device=device)
+        side = math.isqrt(model.n_features_in_ // 3) or 1
+    else:
+        model, side = ParametricUMAP(**settings, device=device, verbose=sys.stderr.isatty()), 32
+    with read_rows(source, inputs, label, size or side) as (rows, labels, features):
+        if size and not features.crop:
+            raise click.UsageError(f"--size is for encoded images, and there is none in {some(features.inputs)}")
+        points = model.transform(rows) if model_path else model.fit_transform(rows)
+
+    _write_points(out, points, labels)
+    report.line(f"wrote {out}: {counted(len(points), 'point')} from {some(features.inputs)}")
+    if save:
+        os.makedirs(os.path.dirname(save) or ".", exist_ok=True)
+        model.set_params(verbose=False).save(save)
+        report.line(f"wrote {save}: the model")
+    if plot:
+        drawing.save(drawing.scatter_plot(points, labels, features.label or ""), plot)
+        report.line(f"wrote {plot}: the plot" + (f", coloured by {features.label}" if features.label else ""))
+    reason = None if model_path else model.stop_reason_
+    report.result(
+        samples=len(points),
+        inputs=features.inputs,
+        label=features.label,
+        out=out,
+        plot=plot,
+        model=model_path or save,
+        loss=model.best_loss_ if reason and math.isfinite(model.best_loss_) else None,
+        stop_reason=reason,
+    )
+    if reason in ("cancelled", "diverged"):
+        tell(f"error: the fit ended early ({reason}); the files hold its best result until then")
+    return {"cancelled": 130, "diverged": 1}.get(reason or "", 0)
+
+
+def _refuse_fit_options(names: set[str]) -> None:
+    context = click.get_current_context()
+    for option in context.command.params:
+        if option.name in names and context.get_parameter_source(option.name) is ParameterSource.COMMANDLINE:
+            raise click.UsageError(f"{option.opts[0]} is for a fit, and cannot go with --model")
+
+
+def _write_points(path: str, points: NDArray[Any], labels: list[Any] | None) -> None:
+    with new_file(path) as file:
+        if path.lower().endswith(".npy"):
+            np.save(file, points)
+            return
+        heading = [f"umap{axis}" for axis in range(points.shape[1])]
+        with io.TextIOWrapper(file, "utf-8", "backslashreplace", newline="") as text:
+            table = csv.writer(text, lineterminator="\n")
+            table.writerow(heading if labels is None else [*heading, "label"])
+            table.writerows(points if labels is None else ([*p, v] for p, v in zip(points, labels, strict=True)))

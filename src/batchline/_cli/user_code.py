@@ -1,0 +1,141 @@
+"""`module:object`: a dataset, loader or function of the user's."""
+
+import importlib
+import inspect
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import click
+
+from batchline._collate.default import collate
+from batchline._errors import Error
+from batchline._loader.job import Recipe
+from batchline._loader.loader import DataLoader
+from batchline._sources.adapt import as_source, is_indexed
+
+_NAME = re.compile(r"(.+\.py|[^\W\d][\w.]*):([^\W\d][\w.]*)")
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """A dataset and what is done with it. `batching` has a loader's arguments for order and batch size."""
+
+    dataset: Any
+    transform: Any = None
+    collate_fn: Any = None
+    batching: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def length(self) -> int | None:
+        return len(self.dataset) if is_indexed(self.dataset) else None
+
+    def loader(self, **arguments: Any) -> DataLoader:
+        usual = {"transform": self.transform, "collate_fn": self.collate_fn, "seed": 0, "distributed": False}
+        return DataLoader(self.dataset, **usual | arguments)
+
+    def first_samples(self, count: int, shuffle: bool = False, seed: int = 0) -> list[Any]:
+        shuffle = shuffle and self.length is not None
+        with self.loader(batch_size=count, collate_fn=list, shuffle=shuffle, seed=seed) as loader:
+            samples = next(iter(loader), None)
+        if not samples:
+            raise Error("the source has no sample")
+        return samples
+
+
+def is_object_name(text: str) -> bool:
+    return _NAME.fullmatch(text) is not None
+
+
+def find_object(text: str) -> Any:
+    """What `package.module:name` or `path/file.py:name` stands for. The current folder is searched first."""
+    if not (parts := _NAME.fullmatch(text)):
+        raise click.UsageError(f"expected module:object or file.py:object, not {text}")
+    module, folder = parts[1], os.getcwd()
+    if from_file := module.endswith(".py"):
+        os.stat(module)
+        folder, module = os.path.split(os.path.abspath(module).removesuffix(".py"))
+    sys.path[:0] = [path for path in dict.fromkeys((folder, os.getcwd())) if path not in sys.path]
+    importlib.invalidate_caches()
+    try:
+        found: Any = importlib.import_module(module)
+    except (Exception, SystemExit) as error:
+        error.add_note(f"while importing {module} for {text}")
+        raise
+    if from_file and os.path.realpath(getattr(found, "__file__", None) or "") != os.path.realpath(parts[1]):
+        raise Error(f"the name {module} belongs to another module; rename {parts[1]}")
+    for name in parts[2].split("."):
+        found = getattr(found, name)
+    return found
+
+
+def open_object(text: str) -> Pipeline:
+    found = find_object(text)
+    if inspect.isgeneratorfunction(found):
+        found = _Again(found)
+    elif inspect.isclass(found) or (callable(found) and not _is_data(found)):
+        try:
+            found = found()
+        except Exception as error:
+            error.add_note(f"while calling {text} with no arguments")
+            raise
+    if isinstance(found, DataLoader):
+        return _of_loader(found)
+    if isinstance(found, getattr(sys.modules.get("torch.utils.data"), "DataLoader", ())):
+        return _of_torch_loader(found)
+    if not _is_data(found):
+        raise Error(f"{text} is a {type(found).__name__}, not a dataset, a loader, or a function that returns one")
+    return Pipeline(as_source(found))
+
+
+def _is_data(value: Any) -> bool:
+    return is_indexed(value) or hasattr(value, "__iter__") or hasattr(value, "__aiter__")
+
+
+def _of_loader(loader: DataLoader) -> Pipeline:
+    recipe: Recipe = loader._setup.feed.job.recipe
+    order = loader._batching
+    batching = {"batch_size": order.batch_size, "shuffle": order.shuffle, "sampler": order.sampler}
+    return Pipeline(
+        loader.dataset,
+        recipe.transform and _Step(recipe.transform, recipe.deferring, recipe.user_code),
+        None if recipe._collate in (None, collate) else _Step(recipe._collate, None, recipe.user_code),
+        {"batch_sampler": order.sampler} if order.batched else batching,
+    )
+
+
+def _of_torch_loader(loader: Any) -> Pipeline:
+    stock = getattr(loader.collate_fn, "__module__", "").startswith("torch.utils.data")
+    if not is_indexed(loader.dataset, sized=False):
+        batching = {"batch_size": loader.batch_size}
+    elif loader.batch_size is None and loader.batch_sampler is not None:
+        batching = {"batch_sampler": loader.batch_sampler}
+    else:
+        batching = {"batch_size": loader.batch_size, "sampler": loader.sampler}
+    return Pipeline(loader.dataset, None, None if stock else loader.collate_fn, batching)
+
+
+class _Step:
+    """A loader's finished transform or collate function, which keeps its fast path in another loader."""
+
+    def __init__(self, plain: Any, deferring: Any, user_code: bool) -> None:
+        self._plain, self._deferring, self._user_code = plain, deferring or plain, user_code
+
+    def __call__(self, value: Any) -> Any:
+        return self._plain(value)
+
+    def _defer(self, value: Any) -> Any:
+        return self._deferring(value)
+
+
+class _Again:
+    """A generator function as a stream that can be read more than once."""
+
+    def __init__(self, start: Callable[[], Iterator[Any]]) -> None:
+        self._start = start
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._start()

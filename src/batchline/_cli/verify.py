@@ -1,0 +1,202 @@
+"""`batchline verify`."""
+
+import os
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+from batchline._cli.checks import Check, FileCheck, Findings, Problem, RangeCheck, Rules, ShardCheck, check_stream
+from batchline._cli.output import Report, counted, explain, progress, reports, some
+from batchline._cli.source import HELP, Source, takes_source
+from batchline._cli.user_code import Pipeline
+from batchline._errors import EmptyError, FormatError, WorkerError
+from batchline._formats.batch_file import read_layout
+from batchline._loader.loader import DataLoader
+from batchline._sources.arrays import Arrays
+from batchline._sources.batch_files import _find as find_batch_files
+from batchline._storage.places import is_remote
+from batchline._storage.urls import resolve
+from batchline._workers.cores import share_of_cores
+
+
+@click.command(epilog=HELP, short_help="Read and decode everything, and list what is bad.")
+@click.option("-j", "--workers", type=click.IntRange(0), help="Processes to read with. By default, one a core.")
+@click.option("--images/--no-images", default=True, help="Decode the images, which needs the vision extra.")
+@click.option("--finite", is_flag=True, help="Count NaN and infinity as bad.")
+@takes_source
+@reports
+def verify(source: Source, report: Report, workers: int | None, images: bool, finite: bool) -> int:
+    """Read and decode all of SOURCE, and list every bad file and sample. The exit status is 1 if there is any."""
+    total = Findings()
+    for found in _findings(source, Rules(images, finite), share_of_cores() if workers is None else workers):
+        total.samples += found.samples
+        total.problems += found.problems
+        total.fields += found.fields
+        total.unopened_pickles += found.unopened_pickles
+        for problem in found.problems:
+            report.line(_line(problem))
+    if not total.samples and not total.problems:
+        raise EmptyError(f"there is no sample in {source}")
+    bad_files = len({problem.file for problem in total.problems if problem.sample is None})
+    bad_samples = len({(problem.file, problem.sample) for problem in total.problems if problem.sample is not None})
+    if total.unopened_pickles:
+        warnings.warn(f"{counted(total.unopened_pickles, 'pickle')} went undecoded; see --allow-pickle", stacklevel=1)
+    if uneven := [f"{name} ({count:,})" for name, count in total.fields.most_common() if count < total.samples]:
+        report.line(f"fields that only some samples have: {some(uneven, 10)}; --fields lists the samples that lack one")
+    verdict = f"{counted(bad_files, 'bad file')}, {counted(bad_samples, 'bad sample')}"
+    report.line(f"{counted(total.samples, 'sample')} read: {verdict if total.problems else 'no problem found'}")
+    report.result(
+        ok=not total.problems,
+        kind=source.kind,
+        samples=total.samples,
+        bad_files=bad_files,
+        bad_samples=bad_samples,
+        problems=list(map(asdict, total.problems)),
+        fields=dict(total.fields),
+        unopened_pickles=total.unopened_pickles,
+    )
+    return int(bool(total.problems))
+
+
+def _line(problem: Problem) -> str:
+    if problem.sample is None and problem.error.startswith(problem.file or ""):
+        return problem.error
+    place = [
+        problem.file,
+        None if problem.sample is None else f"sample {problem.sample!r}",
+        None if problem.field is None else f"field {problem.field}",
+    ]
+    return f"{', '.join(filter(None, place))}: {problem.error}"
+
+
+def _bad_file(path: str | None, error: BaseException | str) -> Findings:
+    return Findings(0, [Problem(path, None, None, error if isinstance(error, str) else explain(error))])
+
+
+def _findings(source: Source, rules: Rules, workers: int) -> Iterator[Findings]:
+    """Files are opened one by one, since opening the source as a whole stops at the first that is bad."""
+    by_kind = {"shards": _shards, "batches": _batch_files, "npy": _arrays, "table": _tables}
+    return by_kind.get(source.kind, _samples)(source, rules, workers)
+
+
+def _shards(source: Source, rules: Rules, workers: int) -> Iterator[Findings]:
+    listed = resolve(source.names, source.storage_options)
+    checks = []
+    for number, url in enumerate(listed.urls):
+        # With fewer shards than workers, several read each, as decoding is most of the work.
+        parts = 1 if is_remote(url) else min(max(1, workers // len(listed.urls)), 16)
+        checks += [ShardCheck(source, rules, url, listed.counts.get(number), part, parts) for part in range(parts)]
+    return _run(checks, workers, "shards")
+
+
+def _batch_files(source: Source, rules: Rules, workers: int) -> Iterator[Findings]:
+    with warnings.catch_warnings(record=True) as gaps:
+        warnings.simplefilter("always")
+        paths = find_batch_files(os.path.abspath(source.names[0]))
+    yield from (_bad_file(None, str(gap.message)) for gap in gaps)
+    layouts = {}
+    for path in paths:
+        try:
+            layouts[path] = read_layout(path)
+        except (FormatError, OSError) as error:
+            yield _bad_file(path, error)
+    shapes = {path: tuple(tensor.shape[1:] for tensor in layout) for path, layout in layouts.items()}
+    for usual, _ in Counter(shapes.values()).most_common(1):
+        for path in (path for path in shapes if shapes[path] != usual):
+            yield _bad_file(path, f"its rows have the shapes {shapes[path]}, but most files' have {usual}")
+    yield from _run([FileCheck(source, rules, path, layout) for path, layout in layouts.items()], workers, "files")
+
+
+def _arrays(source: Source, rules: Rules, workers: int) -> Iterator[Findings]:
+    arrays = {}
+    for path in source.files:
+        try:
+            arrays[path] = Arrays(path)
+        except (ValueError, TypeError, OSError) as error:
+            yield _bad_file(path, error)
+    if len(set(map(len, arrays.values()))) > 1:
+        rows = ", ".join(f"{path} has {len(array):,}" for path, array in arrays.items())
+        yield _bad_file(None, f"the files are the fields of one dataset and need equally many rows, but {rows}")
+    checks: list[Check] = []
+    for path, array in arrays.items():
+        rows_at_once = max(1, min(2**16, len(array) * 2**24 // os.path.getsize(path)))
+        checks += [RangeCheck(array, rules, rows, ["row"], path) for rows in _ranges(len(array), rows_at_once)]
+    yield from (Findings(0, found.problems) for found in _run(checks, workers, "rows"))
+    yield Findings(max(map(len, arrays.values()), default=0))
+
+
+def _tables(source: Source, rules: Rules, workers: int) -> Iterator[Findings]:
+    paths = list(source.names) if source.partitioned else source.files
+    sound = True
+    for found in _run([FileCheck(source, rules, path) for path in paths], workers, "files"):
+        sound = sound and all(problem.sample is not None for problem in found.problems)
+        yield found
+    if sound and len(paths) > 1:
+        try:
+            source.open()
+        except ValueError as error:
+            yield _bad_file(None, error)
+
+
+def _samples(source: Source, rules: Rules, workers: int) -> Iterator[Findings]:
+    pipeline = source.open()
+    if (length := pipeline.length) is None:
+        return _stream(pipeline, rules)
+    dataset, names = pipeline.dataset, source.field_names(pipeline.dataset)
+    ranges = _ranges(length, max(1, min(256, length // (16 * max(workers, 1)))))
+    checks = [RangeCheck(dataset, rules, r, names, None, pipeline.transform, source.kind == "images") for r in ranges]
+    return _run(checks, workers, "samples")
+
+
+def _stream(pipeline: Pipeline, rules: Rules) -> Iterator[Findings]:
+    with pipeline.loader(batch_size=1, collate_fn=list) as loader, progress("Verifying", None, "samples") as bar:
+        for found in check_stream((batch[0] for batch in loader), rules):
+            bar.update()
+            yield found
+
+
+def _ranges(length: int, size: int) -> list[range]:
+    return [range(start, min(start + size, length)) for start in range(0, length, size)]
+
+
+class _Results:
+    """The checks as a dataset, so that a loader runs them."""
+
+    def __init__(self, checks: Sequence[Check]) -> None:
+        self._checks = checks
+
+    def __len__(self) -> int:
+        return len(self._checks)
+
+    def __getitem__(self, index: int) -> Any:
+        try:
+            return self._checks[index].run()
+        except ImportError as error:
+            return error  # as a value, since the loader would add the index of a check as that of a sample
+
+
+def _run(checks: Sequence[Check], workers: int, unit: str) -> Iterator[Findings]:
+    with progress("Verifying", sum(check.size for check in checks), unit) as bar:
+        while checks:
+            done, count = 0, min(workers, len(checks))
+            arguments: Any = {"num_workers": count, "backend": "processes", "prefetch_factor": 8}
+            try:
+                with DataLoader(_Results(checks), None, seed=0, distributed=False, **arguments) as loader:
+                    for found in loader:
+                        if isinstance(found, ImportError):
+                            raise found
+                        bar.update(checks[done].size)
+                        done += 1
+                        yield found
+                return
+            except WorkerError as error:
+                outcome = checks[done].after_crash(f"reading it ends the process: {explain(error)}")
+            checks = checks[done + 1 :]
+            if isinstance(outcome, Problem):
+                yield Findings(int(outcome.sample is not None), [outcome])
+            else:
+                checks = [*outcome, *checks]

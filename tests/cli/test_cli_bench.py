@@ -1,0 +1,88 @@
+import numpy as np
+import pytest
+from commanding import fails, photo_samples, run, write_shards
+
+from batchline._cli.bench import choose
+from batchline._cli.timing import Run
+
+QUICK = ("--seconds", 0.001, "--json")
+MINE = """
+import time, numpy as np, batchline as bl
+calls = set()
+def slow(value):
+    time.sleep(0.05)
+    return value
+class Slow:
+    def __len__(self): return 9
+    def __getitem__(self, i): return slow(i)
+quick = list(range(9))
+ragged = [np.zeros(n) for n in range(1, 9)]
+pad = bl.Pad()
+def noting(name):
+    return lambda value: calls.add(name) or value
+def ours():
+    return bl.DataLoader(quick, 3, transform=noting("transform"), collate_fn=noting("collate"))
+def torchs():
+    import torch
+    return torch.utils.data.DataLoader(quick, 4, shuffle=True, collate_fn=noting("torch"))
+bucketed = bl.DataLoader(ragged, batch_sampler=bl.BucketSampler(range(1, 9), 2), collate_fn=pad)
+single = bl.DataLoader(ragged, None)
+streamed = bl.DataLoader(bl.Stream(quick), 2, transform=float)
+"""
+
+
+@pytest.fixture(autouse=True)
+def mine(here):
+    (here / "mine.py").write_text(MINE)
+
+
+def test_each_worker_count_and_backend_is_run():
+    write_shards("s-%d.tar", photo_samples(20))
+    found = run("bench", "s-index.json", "-j", "0,1,2", "-b", 4, "--crop", 16, *QUICK).json
+    settings = [(each["workers"], each["backend"]) for each in found["runs"]]
+    assert settings == [(0, None), (1, "threads"), (1, "processes"), (2, "threads"), (2, "processes")]
+    assert (found["use"]["num_workers"], found["use"].get("backend")) in settings
+    assert list(found["seconds_per_sample"]) == ["read", "transform", "collate", "hand_over"]
+    assert all(found["seconds_per_sample"].values())
+    assert "RandomResizedCrop(16" in found["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "stage"),
+    [
+        ("mine:Slow", "read"),
+        ("mine:quick --transform mine:slow", "transform"),
+        ("mine:quick --collate mine:slow", "collate"),
+    ],
+)
+def test_a_wait_is_charged_to_its_stage(arguments, stage):
+    found = run("bench", *arguments.split(), "-b", 1, "-j", 0, *QUICK).json
+    assert found["seconds_per_sample"][stage] >= 0.05
+    assert found["runs"][0]["samples_per_second"] <= 20
+
+
+def test_the_fewest_workers_that_are_about_as_fast_are_chosen():
+    runs = [Run(0, None, 50, 0), Run(2, "threads", 98, 0), Run(2, "processes", 96, 0), Run(4, "threads", 100, 0)]
+    assert choose(runs, "processes") is runs[2]
+    assert choose(runs, "threads") is runs[1]
+
+
+def test_a_loader_brings_its_own_settings():
+    assert run("bench", "mine:ours", "-j", 0, *QUICK).json["batch_size"] == 3
+    assert run("bench", "mine:torchs", "-j", 0, *QUICK).json["batch_size"] == 4
+    assert __import__("mine").calls == {"transform", "collate", "torch"}
+    for name in ("bucketed", "single", "streamed"):
+        assert len(run("bench", f"mine:{name}", "-j", "0,1", *QUICK).json["runs"]) == 3
+    assert "batch_sampler" in fails("bench", "mine:bucketed", "-b", 2, status=2)
+
+
+def test_samples_that_do_not_stack_are_timed_as_lists():
+    assert "left as lists" in run("bench", "mine:ragged", "-j", 0, *QUICK).json["notes"][0]
+    assert not run("bench", "mine:ragged", "--collate", "batchline:Pad", "-j", 0, *QUICK).json["notes"]
+
+
+def test_the_report_ends_with_the_settings():
+    np.save("x.npy", np.zeros((100, 4)))
+    out = run("bench", "x.npy", "-j", 2, "--backend", "threads", "--seconds", 0.001).out
+    assert out.endswith("Use: num_workers=2, backend='threads', persistent_workers=True\n")
+    assert "reading includes collation" in out

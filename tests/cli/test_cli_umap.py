@@ -1,0 +1,72 @@
+import csv
+
+import numpy as np
+import pytest
+from commanding import encoded, fails, run, write_files, write_shards
+from PIL import Image
+
+from batchline._cli.drawing import scatter_plot
+
+QUICK = ("--max-steps", 30, "--json")
+LABELS = np.arange(60) % 3
+X = 20 * np.eye(4)[LABELS] + np.random.default_rng(0).standard_normal((60, 4))
+
+
+def keeps_classes_together(points, labels):
+    distances = np.linalg.norm(points[:, None] - points, axis=2) + 1e9 * np.eye(len(points))
+    return (np.asarray(labels)[distances.argmin(1)] == labels).all()
+
+
+def test_a_saved_model_gives_the_same_points_from_another_kind_of_source():
+    np.save("x.npy", X)
+    np.save("y.npy", LABELS)
+    found = run("umap", "x.npy", "y.npy", "--out", "p.npy", "--save", "models/m.safetensors", *QUICK).json
+    assert (found["inputs"], found["label"], found["plot"], found["stop_reason"]) == (["x"], "y", "p.png", "max_steps")
+    assert keeps_classes_together(np.load("p.npy"), LABELS)
+    write_shards("s-%d.tar", [{"npy": row, "cls": label} for row, label in zip(X, LABELS, strict=True)])
+    run("umap", "s-index.json", "--model", "models/m.safetensors", "--out", "q.npy", "--no-plot")
+    np.testing.assert_allclose(np.load("q.npy"), np.load("p.npy"), atol=1e-4)
+    assert "--neighbors is for a fit" in fails(
+        "umap", "x.npy", "-o", "q.npy", "--model", "x.npy", "--neighbors", 3, status=2
+    )
+
+
+def test_a_table_is_its_numbers_without_the_label():
+    with open("t.csv", "w", newline="") as file:
+        rows = [[*row, f"row {n}", LABELS[n]] for n, row in enumerate(X)]
+        csv.writer(file).writerows([["a", "b", "c", "d", "name", "kind"], *rows])
+    found = run("umap", "t.csv", "--label", "kind", "--out", "p.csv", "--components", 3, *QUICK).json
+    assert found["inputs"] == ["a", "b", "c", "d"]
+    table = np.loadtxt("p.csv", delimiter=",", skiprows=1)
+    assert table[:, 3].tolist() == LABELS.tolist()
+    assert keeps_classes_together(table[:, :3], LABELS)
+    assert "must hold real numbers" in fails("umap", "t.csv", "--input", "a,name", "--out", "p.csv")
+    assert "would overwrite" in fails("umap", "t.csv", "--out", "t.csv", status=2)
+
+
+def test_images_are_decoded_and_classes_are_named(here):
+    write_files(here / "in", {f"red/{n}.jpg": encoded((200 + 4 * n, 0, 0), (30 + n, 30)) for n in range(10)})
+    write_files(here / "in", {f"blue/{n}.png": encoded((0, 0, 200 + 4 * n), kind="PNG") for n in range(10)})
+    run("umap", "in", "--out", "p.csv", "--size", 4, "--neighbors", 5, "--save", "m", *QUICK)
+    run("umap", "in", "--out", "q.csv", "--model", "m")
+    table = np.loadtxt("q.csv", str, delimiter=",", skiprows=1)
+    assert table[:, 2].tolist() == ["blue"] * 10 + ["red"] * 10
+    assert keeps_classes_together(table[:, :2].astype(float), table[:, 2])
+    with Image.open("q.png") as plot:
+        assert plot.size == (1240, 1000)
+
+
+def test_the_plot_colours_each_point_by_its_label():
+    plot = scatter_plot(np.array([[0, 0], [1, 0], [0, 1], [1, 1]]), ["a", "b", "a", None], "kind")
+    a, b, again, none = (plot.getpixel(place) for place in [(30, 970), (970, 970), (30, 30), (970, 30)])
+    assert a == again == plot.getpixel((1007, 70))
+    assert b == plot.getpixel((1007, 96))
+    assert len({a, b, none, (255, 255, 255)}) == 4
+
+
+@pytest.mark.parametrize(
+    "labels", [None, [*np.linspace(0, 1, 49).tolist(), float("nan")], list(map(str, range(50))), [1, "a"] * 25]
+)
+def test_any_labels_can_be_plotted(labels):
+    plot = scatter_plot(np.arange(50.0)[:, None], labels, "label")
+    assert plot.getpixel((30, 500)) != (255, 255, 255)
