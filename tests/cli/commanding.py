@@ -45,7 +45,16 @@ def fails(*arguments, status=1):
 
 def run_without(modules, *arguments):
     """In a new process, as if these modules were not installed."""
-    code = f"import sys; sys.modules.update(dict.fromkeys({modules!r})); from batchline._cli import main; exit(main())"
+    code = f"""
+import sys
+class Absent:
+    def find_spec(name, *rest):
+        if name in {modules!r}:
+            raise ModuleNotFoundError(f"No module named {{name!r}}", name=name)
+sys.meta_path.insert(0, Absent)
+from batchline._cli import main
+sys.exit(main())
+"""
     done = subprocess.run([sys.executable, "-c", code, *map(str, arguments)], capture_output=True, text=True)
     return Result(done.returncode, done.stdout, done.stderr)
 

@@ -26,6 +26,7 @@ def torchs():
     import torch
     return torch.utils.data.DataLoader(quick, 4, shuffle=True, collate_fn=noting("torch"))
 bucketed = bl.DataLoader(ragged, batch_sampler=bl.BucketSampler(range(1, 9), 2), collate_fn=pad)
+forgiving = bl.DataLoader(quick, 3, transform=lambda i: 1 / i, on_error="skip")
 single = bl.DataLoader(ragged, None)
 streamed = bl.DataLoader(bl.Stream(quick), 2, transform=float)
 """
@@ -71,7 +72,7 @@ def test_a_loader_brings_its_own_settings():
     assert run("bench", "mine:ours", "-j", 0, *QUICK).json["batch_size"] == 3
     assert run("bench", "mine:torchs", "-j", 0, *QUICK).json["batch_size"] == 4
     assert __import__("mine").calls == {"transform", "collate", "torch"}
-    for name in ("bucketed", "single", "streamed"):
+    for name in ("bucketed", "forgiving", "single", "streamed"):
         assert len(run("bench", f"mine:{name}", "-j", "0,1", *QUICK).json["runs"]) == 3
     assert "batch_sampler" in fails("bench", "mine:bucketed", "-b", 2, status=2)
 

@@ -64,7 +64,8 @@ def _short_warnings() -> Iterator[None]:
     logger.addHandler(handler)
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("default", category=UserWarning)
+            for category in (UserWarning, RuntimeWarning):
+                warnings.filterwarnings("default", category=category, module="batchline")
             warnings.showwarning = lambda message, *place, **more: tell(f"warning: {message}")
             yield
     finally:

@@ -20,8 +20,8 @@ from batchline._workers.cores import share_of_cores
 
 _AS_GOOD = 0.95
 _ADVICE = {
-    "read": "Reading, with all that __getitem__ does, takes most of the time. Read only the fields that you need; "
-    "pack many small files into shards; give a dataset of yours __getitems__ or __getbatch__.",
+    "read": "Reading, with all that __getitem__ does, takes most of the time. If that is too slow: read fewer fields, "
+    "pack small files into shards, or give a dataset of yours __getitems__ or __getbatch__.",
     "transform": "The transform takes most of the time, so speed follows the cores that workers get. "
     "Smaller stored images, or doing part of it on the whole batch or on the device, would help.",
     "collate": "Collation takes most of the time. Fewer and larger arrays in a sample, narrow types such as uint8, "
@@ -95,7 +95,8 @@ def bench(
         notes.append("Under threads your code must be thread-safe, and only bl.rng() is reproducible.")
     if timing.is_fused(pipeline):
         notes.append("The source reads whole batches, so reading includes collation.")
-    slowest = max(stages, key=stages.__getitem__)
+    paid = [stage for stage in stages if stage != "hand_over" or best.backend == "processes"]
+    slowest = max(paid, key=stages.__getitem__)
     size, length = pipeline.batching.get("batch_size"), pipeline.length
 
     about = ["a stream" if length is None else counted(length, "sample"), counted(share_of_cores(), "core")]

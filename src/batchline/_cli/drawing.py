@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from batchline._cli.fields import as_numbers, is_encoded_picture, is_pillow_image
+from batchline._cli.fields import as_numbers, is_encoded_picture, is_pillow_image, label_text
 from batchline._cli.output import new_file, printable
 from batchline._errors import FormatError, require
 from batchline._vision.crops import CenterCrop
@@ -131,7 +131,7 @@ def _colours(labels: Sequence[Any]) -> tuple[NDArray[Any], list[tuple[str, tuple
         classes = sorted(counts, key=None if numeric else str)
         colour_of = dict(zip(classes, _palette(len(classes)), strict=True))
         listed = {label for label, _ in counts.most_common(_MOST_LISTED)}
-        legend = [(f"{c:g}" if type(c) is float else str(c), colour_of[c]) for c in classes if c in listed]
+        legend = [(label_text(c), colour_of[c]) for c in classes if c in listed]
         if len(classes) > len(listed):
             legend.append((f"and {len(classes) - len(listed):,} more", _PAPER))
     if None in known:

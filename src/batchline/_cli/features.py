@@ -90,15 +90,15 @@ def read_rows(
         yield arrays[features.inputs[0]], column, features
         return
     steps = {"transform": [pipeline.transform, features], "num_workers": "auto" if features.crop else 0}
-    labels, like = [], None
+    labels: list[Any] = []
+    like: Any = None
     with tempfile.TemporaryFile(prefix="batchline-") as file:
         with (
-            pipeline.loader(batch_size=64, collate_fn=list, **steps) as loader,
+            pipeline.loader(batch_size=64, collate_fn=list, on_error="raise", **steps) as loader,
             progress("Reading", pipeline.length, "samples") as bar,
         ):
             for batch in loader:
                 for row, value in batch:
-                    row = as_numbers(row)
                     like = row.copy() if like is None else like
                     if row.shape != like.shape or not np.can_cast(row.dtype, like.dtype):
                         raise Error(

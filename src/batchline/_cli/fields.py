@@ -89,6 +89,10 @@ def as_label(value: Any) -> str | int | float | None:
     return array.item() if array is not None and array.size == 1 and array.dtype.kind != "c" else None
 
 
+def label_text(label: Any) -> str:
+    return f"{label:g}" if isinstance(label, float) else str(label)
+
+
 def usual_label(sample: dict[str, Any]) -> str | None:
     """The field that is named like a label, or the second of a pair."""
     single = [name for name, value in sample.items() if as_label(value) is not None and not name.startswith("__")]

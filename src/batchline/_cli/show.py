@@ -8,7 +8,16 @@ import click
 import numpy as np
 
 from batchline._cli import drawing
-from batchline._cli.fields import as_label, as_numbers, class_name, flatten, named, picture_format, usual_label
+from batchline._cli.fields import (
+    as_label,
+    as_numbers,
+    class_name,
+    flatten,
+    label_text,
+    named,
+    picture_format,
+    usual_label,
+)
 from batchline._cli.output import Report, check_destination, counted, reports, some
 from batchline._cli.source import HELP, Source, takes_source
 from batchline._collate.tree import is_tensor
@@ -54,6 +63,9 @@ def show(
     classes = getattr(dataset, "classes", None)
     classes = list(map(str, classes)) if isinstance(classes, list | tuple) else None
 
+    if out:
+        _draw(samples, dataset, image, label, out)
+
     size = "a stream of unknown length" if length is None else counted(length, "sample")
     report.line(f"{source} ({source.kind}): {size}" + (f" in {counted(shards, 'shard')}" if shards else ""))
     if classes:
@@ -63,7 +75,6 @@ def show(
     if len(fields) > _MOST_ROWS:
         report.line(f"and {counted(len(fields) - _MOST_ROWS, 'more field')}; --json lists them all")
     if out:
-        _draw(samples, dataset, image, label, out)
         report.line()
         report.line(f"wrote {out}")
     report.result(
@@ -84,8 +95,8 @@ def _draw(samples: list[dict[str, Any]], dataset: Any, image: str | None, label:
     tiles = []
     for sample in samples:
         caption = class_name(as_label(sample.get(label)), dataset) if label else None
-        found = next(((name, sample[name]) for name in pictures if name in sample), ("", None))
-        tiles.append((*found, "" if caption is None else f"{caption:g}" if type(caption) is float else str(caption)))
+        name = next((name for name in pictures if name in sample), "")
+        tiles.append((name, sample.get(name), "" if caption is None else label_text(caption)))
     drawing.save(drawing.contact_sheet(tiles), out)
 
 

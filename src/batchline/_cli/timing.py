@@ -86,7 +86,9 @@ def split(pipeline: Pipeline, seconds: float) -> dict[str, float]:
             if not fused:
                 samples = batch if batched else [batch]
                 if recipe.transform is not None:
-                    samples = _transformed(recipe.transform, samples)
+                    samples = _transformed(
+                        recipe.transform, samples, Skip if pipeline.on_error == "raise" else Exception
+                    )
                     spent[1] += perf_counter() - read
                 started = perf_counter()
                 batch = recipe.collate(samples) if samples else batch
@@ -98,12 +100,12 @@ def split(pipeline: Pipeline, seconds: float) -> dict[str, float]:
     return dict(zip(STAGES, [*each, _hand_over(batch, seconds / 2) / size], strict=True))
 
 
-def _transformed(transform: Any, samples: list[Any]) -> list[Any]:
+def _transformed(transform: Any, samples: list[Any], passed_over: type[Exception]) -> list[Any]:
     kept = []
     for sample in samples:
         try:  # noqa: SIM105  # suppress() would be a good part of the time measured
             kept.append(transform(sample))
-        except Skip:
+        except passed_over:
             pass
     return kept
 

@@ -28,6 +28,7 @@ class Pipeline:
     transform: Any = None
     collate_fn: Any = None
     batching: dict[str, Any] = field(default_factory=dict)
+    on_error: str = "raise"
 
     @property
     def length(self) -> int | None:
@@ -35,7 +36,7 @@ class Pipeline:
 
     def loader(self, **arguments: Any) -> DataLoader:
         usual = {"transform": self.transform, "collate_fn": self.collate_fn, "seed": 0, "distributed": False}
-        return DataLoader(self.dataset, **usual | arguments)
+        return DataLoader(self.dataset, **usual | {"on_error": self.on_error, "max_errors": None} | arguments)
 
     def first_samples(self, count: int, shuffle: bool = False, seed: int = 0) -> list[Any]:
         shuffle = shuffle and self.length is not None
@@ -96,7 +97,8 @@ def _is_data(value: Any) -> bool:
 
 
 def _of_loader(loader: DataLoader) -> Pipeline:
-    recipe: Recipe = loader._setup.feed.job.recipe
+    job: Any = loader._setup.feed.job
+    recipe: Recipe = job.recipe
     order = loader._batching
     batching = {"batch_size": order.batch_size, "shuffle": order.shuffle, "sampler": order.sampler}
     return Pipeline(
@@ -104,6 +106,7 @@ def _of_loader(loader: DataLoader) -> Pipeline:
         recipe.transform and _Step(recipe.transform, recipe.deferring, recipe.user_code),
         None if recipe._collate in (None, collate) else _Step(recipe._collate, None, recipe.user_code),
         {"batch_sampler": order.sampler} if order.batched else batching,
+        recipe.on_error,
     )
 
 

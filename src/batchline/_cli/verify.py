@@ -153,7 +153,8 @@ def _samples(source: Source, rules: Rules, workers: int) -> Iterator[Findings]:
 
 
 def _stream(pipeline: Pipeline, rules: Rules) -> Iterator[Findings]:
-    with pipeline.loader(batch_size=1, collate_fn=list) as loader, progress("Verifying", None, "samples") as bar:
+    loader = pipeline.loader(batch_size=1, collate_fn=list, on_error="raise")
+    with loader, progress("Verifying", None, "samples") as bar:
         for found in check_stream((batch[0] for batch in loader), rules):
             bar.update()
             yield found
