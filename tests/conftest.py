@@ -28,6 +28,8 @@ def no_leftovers():
     """For tests that count processes: an earlier test's traceback may still hold an iterator."""
     if multiprocessing.active_children() or threading.active_count() > 1:
         gc.collect()
+    for child in multiprocessing.active_children():
+        child.join(6)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -2,7 +2,9 @@ import collections
 import pickle
 
 import numpy as np
+import pandas as pd
 import pytest
+import scipy.sparse
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -136,3 +138,42 @@ def test_views_check_their_indices_and_keep_fast_paths():
         bl.Concat(Y, Y)[22]
     assert bl.Concat(bl.Subset(X, [1]), X).__getbatch__ is not None
     assert bl.Concat(X, list(X)).__getbatch__ is None
+
+
+def test_any_column_with_rows_serves_and_others_are_named():
+    class Lazy:
+        def __len__(self):
+            return 11
+
+        def __getitem__(self, index):
+            return index
+
+    frame = pd.DataFrame({"a": Y * 0.5, "b": Y > 0})
+    [batch] = bl.DataLoader((Lazy(), tuple(Y), {"x": X}, frame), 11)
+    assert same(batch, (Y, Y, {"x": X}, np.stack([Y * 0.5, Y > 0], 1)))
+    assert len(bl.DataLoader((Lazy(), Lazy()))) == 11 and len(bl.DataLoader(((1, "a"), (2, "b"), (3, "c")))) == 3
+    with pytest.raises(TypeError, match=r"array 0 must be an array.*csr"):
+        bl.DataLoader((scipy.sparse.csr_matrix(X[:, 0]), Y))
+
+
+@pytest.mark.parametrize("wrap", [list, bl.Arrays])
+def test_a_transform_that_works_in_place_leaves_a_list_of_samples_alone(wrap):
+    def halve(sample):
+        sample["x"] /= 2
+        return sample
+
+    loader = bl.DataLoader(wrap([{"x": np.full(1, 8.0)}]), transform=halve)
+    assert [batch["x"].item() for _ in range(3) for batch in loader] == [4, 4, 4]
+
+
+def test_concat_takes_a_list_and_keeps_lists_of_samples_in_order():
+    class Ragged(list):
+        def __getitem__(self, index):
+            return np.arange(super().__getitem__(index))
+
+        def __getbatch__(self, indices):
+            return [self[index] for index in indices]
+
+    assert len(bl.Concat([X, X])) == 22
+    [batch] = bl.DataLoader(bl.Concat(Ragged([1, 5]), Ragged([3, 4])), 4, sampler=[2, 0, 3, 1])
+    assert [len(sample) for sample in batch] == [3, 1, 4, 5]

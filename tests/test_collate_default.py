@@ -153,3 +153,12 @@ def test_jax_output_refuses_an_integer_that_narrowing_would_change():
             print(error)
     """).stdout
     assert output.startswith("True complex64 int32 ['a']\nJAX narrows int64 to int32, which cannot hold the 2147483648")
+
+
+def test_a_dict_whose_keys_are_its_attributes_stays_one():
+    class Attributes(dict):
+        def __init__(self, **items):
+            super().__init__(items)
+            self.__dict__ = self
+
+    assert same(bl.collate([Attributes(x=1), Attributes(x=2)]).x, np.array([1, 2]))

@@ -81,3 +81,11 @@ def test_dtypes_objects_and_async_reach_the_device():
     [(*tensors, objects)] = asyncio.run(main())
     assert [t.dtype for t in tensors if t.is_cuda] == [torch.bfloat16, torch.complex64, torch.bool]
     assert objects == ["cuda"]
+
+
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=cuda)])
+def test_a_packed_sequence_keeps_its_sizes_on_the_cpu(device):
+    [batch] = bl.DataLoader(
+        [torch.ones(2), torch.ones(1)], 2, collate_fn=torch.nn.utils.rnn.pack_sequence, device=device
+    )
+    assert (batch.data.device.type, batch.batch_sizes.device.type) == (device, "cpu")

@@ -52,7 +52,7 @@ def test_a_pass_begins_at_its_first_next():
 @pytest.mark.parametrize("workers", [{}, {"num_workers": 2, "persistent_workers": True}])
 def test_only_a_first_pass_of_one_batch_is_a_peek(workers):
     with make(**workers) as loader:
-        assert flat([next(iter(loader))]) == flat([next(iter(loader))]) == epoch(0)[:4]
+        assert flat([next(iter(loader))]) == epoch(0)[:4]
         assert loader.state_dict()["position"] == 4
         assert flat(loader) == epoch(0)
         next(iter(loader))
@@ -61,6 +61,8 @@ def test_only_a_first_pass_of_one_batch_is_a_peek(workers):
         next(iter(loader))
         loader.set_epoch(5)
         assert flat(loader) == epoch(5)[8:]
+        loader.set_epoch(0)
+        assert [flat([next(iter(loader))]) for _ in range(3)] == [epoch(0)[:4], epoch(0)[:4], epoch(1)[:4]]
 
 
 @pytest.mark.parametrize("target", [lambda loader: loader, lambda loader: loader.sampler])
@@ -75,6 +77,7 @@ def test_set_epoch_keeps_a_loaded_position_in_that_epoch_until_it_is_used(target
     target(loader).set_epoch(4)
     assert flat(loader) == epoch(4)
     assert isinstance(loader.sampler, bl.RandomSampler) and len(loader.sampler) == loader.num_samples == 20
+    assert list(loader.sampler) == epoch(5)
 
 
 def test_a_new_seed_counts_from_the_next_pass():

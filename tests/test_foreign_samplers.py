@@ -149,3 +149,17 @@ def test_a_used_up_iterator_does_not_look_like_an_empty_epoch():
     assert flat(loader) == [1, 2, 3]
     with pytest.raises(bl.EmptyError, match="has been used"):
         list(loader)
+
+
+def test_an_epoch_set_on_the_users_own_sampler_is_taken_over():
+    sampler = tud.DistributedSampler(DATA, 1, 0)
+    loader = bl.DataLoader(DATA, 4, sampler=sampler)
+    for epoch in (5, 6, 2):
+        sampler.set_epoch(epoch)
+        assert list(sampler) == flat(loader) and loader.epoch == epoch + 1
+    assert flat(loader) == list(sampler) and sampler.epoch == 3
+
+
+def test_a_mask_is_not_read_as_indices():
+    with pytest.raises(TypeError, match="flatnonzero"):
+        list(bl.DataLoader(DATA, 2, sampler=DATA > 3))

@@ -96,7 +96,10 @@ def test_auto_takes_this_ranks_share(launch, monkeypatch, variables, allowed, qu
     ("membership", "files"),
     [
         ("0::/a/b\n", {"a/b/cpu.max": "max 100000", "a/cpu.max": "150000 100000", "cpu.max": "400000 100000"}),
-        ("3:cpu,cpuacct:/x\n2:memory:/x\n", {"cpu,cpuacct/cpu.cfs_quota_us": "3", "cpu,cpuacct/cpu.cfs_period_us": "2"}),
+        (
+            "3:cpu,cpuacct:/x\n2:memory:/x\n",
+            {"cpu,cpuacct/cpu.cfs_quota_us": "3", "cpu,cpuacct/cpu.cfs_period_us": "2"},
+        ),
     ],
 )
 def test_the_tightest_cgroup_quota_counts(tmp_path, membership, files):

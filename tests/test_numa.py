@@ -65,7 +65,9 @@ def test_a_binding_that_fails_warns_or_is_an_error(monkeypatch):
         list(bl.DataLoader([1], num_workers=1, numa=bl.Numa(strict=True)))
 
 
-@pytest.mark.parametrize("arguments", [{"policy": "best"}, {"policy": []}, {"nodes": [-1]}, {"policy": [0], "nodes": [0]}])
+@pytest.mark.parametrize(
+    "arguments", [{"policy": "best"}, {"policy": []}, {"nodes": [-1]}, {"policy": [0], "nodes": [0]}]
+)
 def test_bad_settings_are_refused(arguments):
     with pytest.raises(ValueError, match=r"policy|nodes"):
         bl.Numa(**arguments)

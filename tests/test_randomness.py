@@ -89,3 +89,14 @@ def test_threads_seed_no_globals():
 def test_outside_a_loader_nothing_is_set():
     list(bl.DataLoader(Noisy(), 3))
     assert bl.rng().random() != bl.rng().random() and bl.epoch() == 0 and bl.worker_info() is None
+
+
+def test_torchs_views_keep_the_promises_of_what_they_wrap():
+    views = torch.utils.data.Subset(torch.utils.data.ConcatDataset([Noisy()]), range(6))
+    ones, threes = (np.concatenate([b["draws"][:, 0] for b in bl.DataLoader(views, n, seed=0)]) for n in (1, 3))
+    assert same(ones, threes) and views.dataset.datasets[0].told_epoch == 0
+
+
+def test_a_samples_generator_can_spawn_others():
+    [draws] = bl.DataLoader(Calls(1, lambda _: [g.random() for _ in range(2) for g in bl.rng().spawn(2)]), None)
+    assert len(set(draws)) == 4

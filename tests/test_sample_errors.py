@@ -75,7 +75,9 @@ def test_the_skip_exception_filters_without_counting():
     assert flat(loader) == [3, 4, 5] and loader.stats().errors == 0
 
 
-@pytest.mark.parametrize("order", [{"shuffle": True}, {"sampler": range(13)}, {"batch_sampler": [[0, 1], [2, 3], [5, 6]]}])
+@pytest.mark.parametrize(
+    "order", [{"shuffle": True}, {"sampler": range(13)}, {"batch_sampler": [[0, 1], [2, 3], [5, 6]]}]
+)
 def test_replace_keeps_batches_full_and_the_promises(order):
     size = 1 if "batch_sampler" in order else 2
     dataset = Calls(12 + ("sampler" in order), fails_at({1, 4, 9}))
@@ -125,3 +127,9 @@ def test_the_exceptions_have_their_bases():
         assert issubclass(kind, bl.Error) and issubclass(kind, ValueError)
     assert bl.WorkerError.__bases__ == (bl.Error, RuntimeError)
     assert bl.LoaderTimeout.__bases__ == (bl.Error, TimeoutError, RuntimeError)
+
+
+@pytest.mark.parametrize("policy", ["skip", "replace"])
+def test_indices_are_those_of_the_samples_that_came(policy):
+    loader = bl.DataLoader(Calls(12, fails_at({1, 6})), 4, on_error=policy, num_workers=1)
+    assert [batch.tolist() == loader.indices().tolist() for batch in loader] == [True] * 3

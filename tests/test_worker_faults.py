@@ -20,6 +20,15 @@ pytestmark = pytest.mark.usefixtures("no_leftovers")
 METHODS = ["fork", "forkserver", "spawn"]
 
 
+@pytest.fixture(autouse=True)
+def little_patience(monkeypatch):
+    monkeypatch.setattr("batchline._workers.processes._GRACE_SECONDS", 0.5)
+
+
+def workers_end():
+    return all_end([psutil.Process(child.pid) for child in multiprocessing.active_children()], 20)
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_a_killed_worker_gives_a_warning_and_the_same_batches(method):
     loader = bl.DataLoader(Noisy(60), 2, True, seed=0, num_workers=2, multiprocessing_context=method)
@@ -88,7 +97,7 @@ def test_after_a_timeout_the_iterator_goes_on_from_the_same_batch(tmp_path):
     assert flat([next(batches), next(batches)]) == [0, 1]
     with pytest.raises(bl.LoaderTimeout):
         next(batches)
-    assert not multiprocessing.active_children()
+    assert workers_end()
     (tmp_path / "mended").touch()
     assert flat(batches) == [2, 3]
 
@@ -143,13 +152,15 @@ def test_ctrl_c_gives_one_traceback_and_an_exit(arguments):
 @pytest.mark.parametrize("arguments", ["backend='processes'", "backend='threads', transform=abs", "backend='threads'"])
 def test_hundreds_of_breaks_leak_nothing(arguments):
     run_script(f"""
-        import gc, numpy as np, psutil, batchline as bl
+        import gc, threading, time, numpy as np, psutil, batchline as bl
         gc.disable()
         loader, me = bl.DataLoader(np.ones((64, 50_000)), 4, num_workers=2, {arguments}), psutil.Process()
         def after(breaks):
             for _ in range(breaks):
                 for batch in loader:
                     break
+            while me.children() or threading.active_count() > 1:
+                time.sleep(0.01)
             return me.num_fds(), me.num_threads(), len(me.children()), me.memory_info().rss
         before, now = after(20), after(200)
         assert now[0] == before[0] and now[1] <= before[1] + 2 and now[2] == 0, (before, now)
@@ -162,13 +173,31 @@ def test_a_loop_left_by_an_error_ends_its_workers_without_the_garbage_collector(
     with contextlib.suppress(ZeroDivisionError):
         for _ in bl.DataLoader(Calls(99, lambda i: 1 / (i - 2)), num_workers=2, **policy):
             assert len(multiprocessing.active_children()) == 2
-    assert not multiprocessing.active_children()
+    assert workers_end()
 
 
 def test_a_break_does_not_wait_for_stuck_workers():
     for _ in bl.DataLoader(Calls(9, lambda i: time.sleep(999 * i)), num_workers=2):
         break
-    assert not multiprocessing.active_children()
+    assert workers_end()
+
+
+def test_a_break_lets_a_worker_finish_its_sample_but_not_its_batch(tmp_path, monkeypatch):
+    monkeypatch.setattr("batchline._workers.processes._GRACE_SECONDS", 30)
+    begun = multiprocessing.Event()
+
+    def load(index):
+        with open(tmp_path / str(index), "w") as file:
+            if index >= 4:
+                begun.set()
+                time.sleep(1)
+            file.write("whole")
+
+    for _ in bl.DataLoader(Calls(99, load), 4, num_workers=1):
+        begun.wait()
+        break
+    assert workers_end()
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == dict.fromkeys("01234", "whole")
 
 
 @pytest.mark.parametrize(
@@ -214,4 +243,4 @@ def test_closing_from_another_thread_ends_a_wait():
     with pytest.raises(bl.Error, match="closed"):
         list(loader)
     closer.join()
-    assert not multiprocessing.active_children()
+    assert workers_end()

@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from datasets_for_tests import Calls, flat, on_linux
+from datasets_for_tests import Calls, Noisy, flat, on_linux
 from support import run_script, same
 
 import batchline as bl
@@ -101,7 +101,8 @@ def test_workers_start_anew_each_epoch_unless_they_persist(persistent):
         for dataset.mark in "ab":
             epochs.append(set(loader))
     assert (epochs[0] == epochs[1]) == persistent and epochs[1].pop()[1] == "ba"[persistent]
-    assert not psutil.pid_exists(epochs[0].pop()[0])
+    worker = epochs[0].pop()[0]
+    wait_until(lambda: not psutil.pid_exists(worker))
 
 
 @both
@@ -137,7 +138,13 @@ def test_everything_travels_and_arrives_writable():
         read_only = np.broadcast_to(np.arange(5000.0) + index, (2, 5000))
         return {
             "tensors": [torch.ones(n, 3).to(getattr(torch, name)).T for name in DTYPES.split() for n in (0, 1, 9000)],
-            "arrays": [read_only, read_only[0, :3], np.arange(9000).astype("M8[s]"), np.array([None, "a"]), np.array(1)],
+            "arrays": [
+                read_only,
+                read_only[0, :3],
+                np.arange(9000).astype("M8[s]"),
+                np.array([None, "a"]),
+                np.array(1),
+            ],
             "bytes": bytes([index]) * (3 << 20),
             "objects": [Plain(fractions.Fraction(index, 3)), {1, 2}, Local],
         }
@@ -145,7 +152,9 @@ def test_everything_travels_and_arrives_writable():
     found = list(bl.DataLoader(Calls(3, load), None, num_workers=2))
     assert same(found, list(bl.DataLoader(Calls(3, load), None)))
     assert all(array.flags.writeable for array in next(iter(bl.DataLoader([load(0)["arrays"]], None, num_workers=1))))
-    [(function, instance, sparse)] = bl.DataLoader([(lambda: 5, Local(), torch.eye(2).to_sparse())], None, num_workers=1)
+    [(function, instance, sparse)] = bl.DataLoader(
+        [(lambda: 5, Local(), torch.eye(2).to_sparse())], None, num_workers=1
+    )
     assert function() == 5 and type(instance) is Local and sparse.is_sparse
 
 
@@ -238,8 +247,35 @@ def test_closing_ends_live_iterators_loudly_and_the_loader_stays_usable(backend)
     batches = iter(loader)
     next(batches), next(batches)
     loader.close(), loader.close()
-    assert not multiprocessing.active_children()
+    wait_until(lambda: not multiprocessing.active_children())
     with pytest.raises(bl.Error, match="closed"):
         next(batches)
     with loader:
         assert len(list(loader)) == 9
+
+
+def test_each_worker_of_each_epoch_and_seed_gets_a_seed_of_its_own():
+    dataset = Calls(2, lambda _: torch.utils.data.get_worker_info().seed)
+    loaders = [bl.DataLoader(dataset, None, seed=seed, num_workers=2) for seed in (0, 1)]
+    assert len({seed for loader in loaders for _ in range(2) for seed in loader}) == 8
+
+
+@linux
+def test_dropped_batches_give_their_memory_back():
+    def resident():
+        return psutil.Process().memory_info().shared
+
+    before = resident()
+    with bl.DataLoader(Calls(60, lambda i: np.full(500_000, i)), num_workers=2) as loader:
+        kept = [batch for batch in loader if batch.sum() >= 0]
+    assert resident() > before + 200e6
+    del kept[1:]
+    assert resident() < before + 40e6 and not kept[0].any()
+
+
+def test_a_batch_of_another_epoch_is_refused_while_threads_share_the_dataset():
+    loader = bl.DataLoader(Noisy(), num_workers=1, backend="threads", transform=lambda sample: sample["index"])
+    loader.dataset.seed(0)
+    for _ in zip(range(1), loader, strict=False):
+        with pytest.raises(bl.Error, match="while worker threads read it"):
+            loader.batch(0, 7)

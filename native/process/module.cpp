@@ -50,6 +50,12 @@ struct Mapping {
 #endif
   }
 
+  void free_pages() const {
+#ifdef MADV_REMOVE
+    madvise(data, size, MADV_REMOVE);
+#endif
+  }
+
   void* data;
   size_t size;
 };
@@ -114,7 +120,8 @@ NB_MODULE(process, m) {
       .def(nb::init<int, int64_t, size_t>())
       .def_ro("size", &Mapping::size)
       .def_prop_ro("address", [](const Mapping& self) { return reinterpret_cast<uintptr_t>(self.data); })
-      .def("populate", &Mapping::populate);
+      .def("populate", &Mapping::populate)
+      .def("free_pages", &Mapping::free_pages);
   m.def("free_pages", &free_pages);
   m.def("exit_with", &exit_with);
   m.def("keep_freed_memory", &keep_freed_memory);

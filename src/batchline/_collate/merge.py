@@ -12,12 +12,12 @@ from batchline._native.core import empty
 from batchline._order.protocol import Indices
 
 
-def merge(batches: Sequence[Any], places: Indices) -> Any:
+def merge(batches: Sequence[Any], sizes: list[int], places: Indices) -> Any:
     """The batch whose sample i is sample `places[i]` of `batches` laid end to end."""
-    return one_kind(_merge((), batches, places))
+    return one_kind(_merge((), batches, sizes, places))
 
 
-def _merge(path: tuple[Any, ...], values: Sequence[Any], places: Indices) -> Any:
+def _merge(path: tuple[Any, ...], values: Sequence[Any], sizes: list[int], places: Indices) -> Any:
     first = values[0]
     if any(map(is_tensor, values)):
         torch = torch_module()
@@ -32,11 +32,24 @@ def _merge(path: tuple[Any, ...], values: Sequence[Any], places: Indices) -> Any
             batch[targets[start : start + len(value)]] = value
             start += len(value)
         return batch
-    # A list of leaves has an entry for each sample; any other container has one for each field.
-    if isinstance(first, list) and not any(isinstance(v, np.ndarray) or is_tensor(v) or fields(v) for v in first):
-        if not all(isinstance(value, list) for value in values):
-            raise ValueError(f"the parts' batches differ in kind at {path}")
+    if all(isinstance(value, list) for value in values) and _by_sample(values, sizes):
         joined = [item for value in values for item in value]
         return [joined[place] for place in places.tolist()] if joined else []
+    if fields(first) is None:
+        raise ValueError(f"cannot join the parts' batches at {path}: they hold a {type(first).__name__}")
     keys, columns = split(path, values)
-    return rebuild(first, keys, [_merge((*path, key), c, places) for key, c in zip(keys, columns, strict=True)])
+    return rebuild(first, keys, [_merge((*path, key), c, sizes, places) for key, c in zip(keys, columns, strict=True)])
+
+
+def _by_sample(lists: Sequence[list[Any]], sizes: list[int]) -> bool:
+    """Whether these lists have an entry for each sample, and not one for each field."""
+    if [len(items) for items in lists] != sizes:
+        return False
+    columns = (np.ndarray, list)
+    if len(set(sizes)) == 1 and all(
+        (isinstance(item, columns) or is_tensor(item)) and getattr(item, "ndim", 1) and len(item) == sizes[0]
+        for items in lists
+        for item in items
+    ):
+        raise ValueError("cannot tell whether a list in the batch holds samples or fields")
+    return True

@@ -10,7 +10,7 @@ import numpy as np
 
 MOST_LEVELS = 64
 
-_PLAIN = frozenset((str, bytes, int, float, bool, type(None)))
+_PLAIN = frozenset((str, bytes, int, float, bool, complex, type(None)))
 
 
 def is_tensor(value: Any) -> bool:
@@ -63,6 +63,10 @@ def _rebuild_mutable(like: MutableMapping[Any, Any], items: dict[Any, Any]) -> A
     # A copy keeps what a constructor cannot know: a defaultdict's factory, a tokenizer's encodings. A mapping that
     # only wraps a dict would share it with its copy, and writing to that would change the sample.
     clone = copy.copy(like)
+    if getattr(like, "__dict__", None) is like:  # its keys are its attributes
+        clone.__dict__ = clone  # type: ignore[assignment]
+        clone.update(items)
+        return clone
     state = getattr(clone, "__dict__", None)
     if state is None and not isinstance(clone, dict) and not hasattr(clone, "__copy__"):
         try:
@@ -84,7 +88,8 @@ def map_leaves(function: Callable[[Any], Any], value: Any, depth: int = 0) -> An
         return function(value)
     if kind in _PLAIN or (kind is list and _PLAIN.issuperset(map(type, value))):
         return value
-    if (found := fields(value)) is None:
+    # A tuple that can move itself, such as a PackedSequence, knows which of its fields must stay behind.
+    if (found := fields(value)) is None or (isinstance(value, tuple) and callable(getattr(kind, "to", None))):
         return function(value)
     check_depth(depth)
     mapped = [map_leaves(function, item, depth + 1) for item in found[1]]
@@ -104,6 +109,27 @@ def leaves(value: Any) -> list[Any]:
 
     map_leaves(note, value)
     return found
+
+
+def copied(value: Any, depth: int = 0) -> Any:
+    """A deep copy, made quickly for what samples usually hold. What cannot be copied is shared."""
+    kind = type(value)
+    if kind in _PLAIN or depth >= MOST_LEVELS:
+        return value
+    if kind is np.ndarray and not value.dtype.hasobject:
+        return value.copy("K")
+    if kind is tuple or kind is list:
+        return kind([item if type(item) in _PLAIN else copied(item, depth + 1) for item in value])
+    if kind is dict:
+        return {key: item if type(item) in _PLAIN else copied(item, depth + 1) for key, item in value.items()}
+    if is_tensor(value):
+        return value.clone()  # deepcopy would take the whole storage behind a view
+    if (found := fields(value)) is not None:
+        return rebuild(value, found[0], [copied(item, depth + 1) for item in found[1]])
+    try:
+        return copy.deepcopy(value)
+    except Exception:
+        return value
 
 
 def check_depth(depth: int) -> None:

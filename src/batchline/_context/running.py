@@ -1,8 +1,9 @@
 """The epoch, worker and random key of the code that this thread is running."""
 
+import functools
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -45,7 +46,7 @@ class Scope:
     def generator(self) -> "Generator":
         key = self._current()
         if self._generator is None:
-            self._generator = np.random.Generator(np.random.PCG64(mix(key, _GENERATOR)))
+            self._generator = _generators()(mix(key, _GENERATOR))
         return self._generator
 
     def draw(self) -> int:
@@ -54,12 +55,25 @@ class Scope:
         return mix(key, _DRAW, self._draws)
 
 
+@functools.cache
+def _generators() -> Callable[[int], "Generator"]:
+    from batchline._context.generator import generator  # numpy.random is slow to import
+
+    return generator
+
+
+def progress_cells() -> memoryview:
+    """Cell 0 tells whoever watches a worker the place in its batch of the sample being loaded, or -1. Cell 2 is set
+    when the worker is to end, so that it can do that between samples and not in one.
+    """
+    return memoryview(bytearray(24)).cast("q")
+
+
 class _Running(threading.local):
     scope: Scope | None = None
     worker: WorkerInfo | None = None
     shares_globals = False  # with other workers, as a worker thread does
-    # Cell 0 holds the place in its batch of the sample being loaded, or -1, for whoever watches this worker.
-    progress = memoryview(bytearray(8)).cast("q")
+    progress = progress_cells()
 
 
 running = _Running()

@@ -33,11 +33,11 @@ def seed_globals(key: int) -> None:
 
 def _seed_numpy(key: int) -> None:
     """From all 64 bits, which `numpy.random.seed` takes several times as long to do."""
-    bits = np.random.get_bit_generator()
+    bits = np.random.mtrand.get_bit_generator()
     state = mix_each(key, _TWISTER_PAIRS).view(np.uint32)
     if (words := _twister_words(bits)) is not None:
         words[:-1], words[-1] = state, len(state)
-        np.random.set_bit_generator(bits)  # forgets a waiting normal value
+        np.random.mtrand.set_bit_generator(bits)  # forgets a waiting normal value
     elif type(bits) is np.random.MT19937:
         np.random.set_state(("MT19937", state, len(state), 0, 0.0))
     else:
@@ -51,7 +51,7 @@ def get_globals() -> GlobalState:
 
 def _numpy_state() -> Any:
     """As `numpy.random.get_state()`, which with `set_state` takes longer than loading a small batch."""
-    words = _twister_words(np.random.get_bit_generator())
+    words = _twister_words(np.random.mtrand.get_bit_generator())
     if words is None:
         return np.random.get_state(legacy=False)
     *key, position = words.tolist()
@@ -67,7 +67,7 @@ def _twister_words(bits: Any) -> Any:
     """A view of the twister's 624 words and its position, if they lie where they should."""
     if type(bits) is not np.random.MT19937:
         return None
-    words = np.frombuffer((ctypes.c_uint32 * 625).from_address(bits.ctypes.state_address), np.uint32)
+    words = np.ctypeslib.as_array((ctypes.c_uint32 * 625).from_address(bits.ctypes.state_address))
     state = bits.state["state"]
     return words if words.tolist() == [*state["key"].tolist(), state["pos"]] else None
 

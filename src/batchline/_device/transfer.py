@@ -17,7 +17,7 @@ def torch_device(device: Any) -> Any:
     except (RuntimeError, TypeError) as error:
         raise ValueError(f"device={device!r} is not a device that is there: {error}") from None
     if found.type not in ("cpu", "meta"):
-        module = getattr(torch, found.type, None)
+        module: Any = getattr(torch, found.type, None)
         count = module.device_count() if hasattr(module, "device_count") else 0
         if (found.index or 0) >= count:
             raise ValueError(f"device={device!r} is not there: PyTorch sees {count} {found.type} devices")

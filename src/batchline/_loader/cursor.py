@@ -15,7 +15,7 @@ class Mark(NamedTuple):
 class Progress:
     """How far one pass has come. The pass writes it; the cursor reads it while that pass is the newest."""
 
-    __slots__ = ("dropped", "ended", "epoch", "first", "last", "position", "received", "seed", "start")
+    __slots__ = ("dropped", "ended", "epoch", "first", "indices", "last", "position", "received", "seed", "start")
 
     def __init__(self, mark: Mark, first: bool) -> None:
         self.seed, self.epoch, self.position = mark
@@ -23,6 +23,7 @@ class Progress:
         self.first = first  # since construction, a loaded state or set_epoch
         self.received = 0
         self.last: object = None  # the task of the batch last handed out
+        self.indices: object = None  # and the indices of the samples in it
         self.ended = self.dropped = False
 
     @property
@@ -75,18 +76,17 @@ class Cursor:
         return Mark(self.seed, self.progress.epoch + 1, 0)
 
     def begin(self) -> Progress:
-        self.progress = Progress(self.upcoming, first=not self._used())
+        self._spend_loaded()
+        self.progress = Progress(self.upcoming, first=self.progress is None)
         return self.progress
 
-    def _used(self) -> bool:
-        """Whether a pass that was more than a peek has begun from the chosen place, which spends a loaded position."""
-        used = self.progress is not None and not self.progress.was_peek
-        if used:
+    def _spend_loaded(self) -> None:
+        """A loaded position serves until a pass that is more than a peek has begun."""
+        if self.progress is not None and not self.progress.was_peek:
             self._loaded = (0, 0)
-        return used
 
     def set_epoch(self, epoch: int) -> None:
-        self._used()
+        self._spend_loaded()
         self._chosen = self._loaded if self._loaded[0] == epoch else (epoch, 0)
         self.progress = None
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 
 from batchline._loader.cursor import Mark, Progress
+from batchline._loader.job import BatchJob
 from batchline._loader.state import State
 from batchline._order.deal import Deal
-from batchline._workers.protocol import Job
 from batchline._workers.staff import Shift
 
 
@@ -14,7 +14,7 @@ class Feed(Protocol):
     dataset: Any
 
     @property
-    def job(self) -> Job: ...
+    def job(self) -> BatchJob: ...
 
     @property
     def user_code(self) -> bool:

@@ -31,10 +31,26 @@ class IndexedFeed:
         self._begun: Progress | None = None
         self._extra_at_start: Any = None
         self._spent = False
+        self._left_at = 0  # a foreign sampler's own `epoch`, when the loader last touched it
 
     @property
     def sampler(self) -> Any:
         return self._plan().sampler
+
+    def epoch_from_sampler(self) -> int | None:
+        """The epoch that the user has set on a foreign sampler, as scripts do with a `DistributedSampler`."""
+        before, self._left_at = self._left_at, self._samplers_epoch()
+        return None if self._left_at == before else self._left_at
+
+    def _samplers_epoch(self) -> int:
+        told = [part for part in nested(self._batching.sampler) if self._foreign and hasattr(part, "set_epoch")]
+        return epoch if told and type(epoch := getattr(told[0], "epoch", 0)) is int and epoch >= 0 else 0
+
+    def order(self, mark: Mark) -> Iterator[Any]:
+        """This rank's indices from `mark` on, or under a batch sampler its lists of them."""
+        for task in self._tasks(self._plan(), mark):
+            listed = task.indices.tolist() if hasattr(task.indices, "tolist") else task.indices
+            yield from [listed] if self._batching.batched else listed
 
     def _plan(self) -> Plan:
         """Made anew when the dataset's length or the ranks have changed."""
@@ -130,6 +146,7 @@ class IndexedFeed:
             plan.sampler.load_state_dict(copy.deepcopy(state.extra))
         self._saved, self._planned = state.order.get("sampler"), ((plan.length, self._ranks()), plan)
         self._epoch = self._begun = None
+        self._left_at = self._samplers_epoch()
 
     def run(self, progress: Progress, shift: Shift, loop: Any) -> Iterator[tuple[Any, Any]]:
         self.job.enter_epoch(progress.epoch, again=True)
@@ -137,7 +154,7 @@ class IndexedFeed:
         if self._foreign:
             self._rewind(plan.sampler, progress)
         set_sampler_epoch(plan.sampler, progress.epoch)
-        self._epoch, self._begun = progress.epoch, progress
+        self._epoch, self._begun, self._left_at = progress.epoch, progress, self._samplers_epoch()
         here, next_epoch = (
             Mark(progress.seed, progress.epoch, progress.position),
             Mark(progress.seed, progress.epoch + 1, 0),
@@ -184,6 +201,7 @@ class IndexedFeed:
                 "the sampler is an iterator, which cannot be replayed: pass a list, or a class with __iter__"
             )
         for task in plan.tasks(*mark, current=lambda: self._epoch, single=True):
+            self._left_at = self._samplers_epoch() if self._epoch is None else self._left_at
             return task
         raise IndexError(f"this rank has no batch at position {mark.position} of epoch {mark.epoch}")
 

@@ -2,11 +2,12 @@
 
 import errno
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from typing import Any, TypeAlias
 
 from batchline._collate.fieldwise import as_collate, as_transform, defers, functions_in
 from batchline._collate.tensors import one_kind
+from batchline._collate.tree import copied
 from batchline._context.running import Scope, WorkerInfo, running
 from batchline._context.seeding import get_globals, seed_globals, set_globals
 from batchline._errors import Skip
@@ -15,8 +16,8 @@ from batchline._order.plan import Task
 from batchline._sources.protocol import batch_method, describe, gathering, hooks, runs_user_code
 from batchline._workers.failure import Failure
 
-# The batch, how many samples it has, and the errors that were passed over.
-Loaded: TypeAlias = tuple[Any, int, tuple[Failure, ...]]
+# The batch, the indices of the samples that are in it, and the errors that were passed over.
+Loaded: TypeAlias = tuple[Any, Sized, tuple[Failure, ...]]
 
 # Words that part the keys derived from an epoch's seed. They are part of the stored order.
 _SAMPLE, _BATCH = 0x73616D706C65, 0x6261746368
@@ -56,6 +57,7 @@ class BatchJob:
         self._seeded = seeded and self.user_code
         self._worker_init_fn = worker_init_fn
         self._own_process = False
+        self.pass_seed = 0  # the epoch's seed in the pass that starts the workers
         self._epoch: int | None = None
         self._find_methods()
 
@@ -71,7 +73,7 @@ class BatchJob:
         if not self._bare or self._worker_init_fn is not None or (found := gathering(self.dataset)) is None:
             return None
         before, after = found
-        return lambda task: before(task.indices), lambda task, rows: (after(rows), len(task.indices), ())
+        return lambda task: before(task.indices), lambda task, rows: (after(rows), task.indices, ())
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_getbatch": None, "_getitems": None, "_seed_hooks": [], "epoch_hooks": []}
@@ -81,7 +83,7 @@ class BatchJob:
         self._find_methods()
 
     def start(self, info: WorkerInfo, own_process: bool) -> None:
-        key = mix(_DATASET, info.rank, info.id)
+        key = mix(self.pass_seed, _DATASET, info.rank, info.id)
         if own_process:
             from batchline._workers.torch_setup import introduce_worker
 
@@ -105,7 +107,7 @@ class BatchJob:
     def __call__(self, task: Task) -> Loaded:
         if self._bare:
             try:
-                return self._getbatch(task.indices), len(task.indices), ()  # type: ignore[misc]
+                return self._getbatch(task.indices), task.indices, ()  # type: ignore[misc]
             except Exception:
                 pass  # the long way finds the sample, and names it
         self.enter_epoch(task.epoch)
@@ -163,12 +165,12 @@ class _Loading:
     def run(self) -> Loaded:
         job, indices = self._job, self._task.indices
         if not len(indices):
-            return None, 0, ()
+            return None, (), ()
         failed_fetch = None
         if job._getbatch is not None:
             self._begin()
             try:
-                return one_kind(job._getbatch(indices.copy())), len(indices), ()
+                return one_kind(job._getbatch(indices.copy())), indices, ()
             except Exception as error:
                 failed_fetch = f"{error!r}"
         if job.recipe.deferring is not None:
@@ -177,7 +179,7 @@ class _Loading:
             except Exception:
                 pass  # the plain way finds the sample, and names it
         loaded = self._assemble(job.recipe.transform)
-        if failed_fetch and loaded[1] == len(indices) and not loaded[2] and job.recipe.on_error == "raise":
+        if failed_fetch and len(loaded[1]) == len(indices) and not loaded[2] and job.recipe.on_error == "raise":
             import logging
 
             logging.getLogger("batchline").warning("__getbatch__ raised %s, but each sample loads", failed_fetch)
@@ -192,10 +194,10 @@ class _Loading:
             swap_allocator(allocator)
         running.progress[0] = -1
         if not samples:
-            return None, 0, tuple(self._errors)
+            return None, (), tuple(self._errors)
         running.scope = Scope(self._task.epoch, self._key, _COLLATE)
         try:
-            return self._job.recipe.collate(samples), len(samples), tuple(self._errors)
+            return self._job.recipe.collate(samples), indices, tuple(self._errors)
         except Exception as error:
             culprits = [place for place in getattr(error, "samples", ()) if type(place) is int and place < len(indices)]
             notes = [f"sample {place} is at {self._job.name(self._task, indices[place])}" for place in culprits]
@@ -206,7 +208,11 @@ class _Loading:
         """The samples, if the dataset can fetch them together, and the way to fetch one."""
         getitems = self._job._getitems
         if getitems is None:
-            return None, self._source.__getitem__
+            source = self._source
+            # These hand out the very objects that they hold, and the user's code may write to them.
+            if type(source) in (list, tuple, dict) and source is self._job.dataset and self._job.recipe.user_code:
+                return None, lambda index: copied(source[index])
+            return None, source.__getitem__
         try:
             fetched = getitems(list(indices))
         except Exception:
@@ -232,6 +238,8 @@ class _Loading:
         samples = []
         for place, index in enumerate(indices):
             progress[0] = place
+            if progress[2]:
+                raise SystemExit
             scope.word = first + place * stride
             try:
                 sample = fetch(index) if fetched is None else fetched[place]

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import Any, Literal, Self
 
-from batchline._errors import EmptyError, integer
+from batchline._errors import EmptyError, Error, integer
 from batchline._loader.cursor import Cursor, Mark
 from batchline._loader.feed import Feed
 from batchline._loader.indexed import IndexedFeed
@@ -16,6 +16,7 @@ from batchline._loader.sampler_view import SamplerView
 from batchline._loader.staging import Stage
 from batchline._loader.state import parse
 from batchline._native.core import free_idle_memory
+from batchline._order.foreign import as_indices
 from batchline._order.plan import Task
 from batchline._sources.adapt import as_source, is_indexed
 from batchline._workers.failure import Failure
@@ -119,6 +120,9 @@ class DataLoader:
         return AsyncPass(self._new_pass(), self._setup.stats)
 
     def _new_pass(self) -> Pass:
+        feed = self._setup.feed
+        if isinstance(feed, IndexedFeed) and (epoch := feed.epoch_from_sampler()) is not None:
+            self.set_epoch(epoch)
         self._passes.add(new := Pass(self._setup))
         return new
 
@@ -189,7 +193,8 @@ class DataLoader:
 
     def indices(self, step: int | None = None, epoch: int | None = None) -> Any:
         """The dataset's indices in this rank's batch at a step; with no arguments, in the batch last handed out."""
-        return copy.copy(self._task(step, epoch).indices)
+        task, progress = self._task(step, epoch), self._setup.cursor.progress
+        return as_indices(task.indices if step is not None or progress is None else progress.indices)
 
     def batch(
         self, step: int | None = None, epoch: int | None = None, *, state: Mapping[str, Any] | None = None
@@ -199,11 +204,13 @@ class DataLoader:
             raise TypeError("batch() takes a step and an epoch, or a state, not both")
         feed = self._indexed()
         task = self._task(step, epoch) if state is None else feed.task_after(parse(state))
+        if feed.job.epoch_hooks and task.epoch != self.epoch and any(live.shares_dataset for live in self._passes):
+            raise Error(f"cannot set the dataset to epoch {task.epoch} while worker threads read it in another")
         try:
-            batch, count, _ = feed.load(task)
+            batch, indices, _ = feed.load(task)
         except Exception as error:
             raise Failure(error).error  # noqa: B904  # the same exception, unless it would end the caller's loop
-        if not count:
+        if not len(indices):
             raise EmptyError(f"no sample is left of {feed.job.describe(task, -1)}")
         return Stage(self._setup.destination).whole(batch)
 

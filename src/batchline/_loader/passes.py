@@ -13,6 +13,7 @@ from batchline._loader.cursor import Cursor, Progress
 from batchline._loader.feed import Feed
 from batchline._loader.options import Destination, ErrorPolicy, Placement, settled
 from batchline._loader.staging import Stage
+from batchline._order.plan import epoch_seed
 from batchline._workers.failure import Failure
 from batchline._workers.protocol import Crew
 from batchline._workers.staff import Shift, Staff
@@ -103,6 +104,7 @@ class Pass:
         if progress is None or self._closed:
             raise Error("this iterator was closed before its epoch's end; a new `for` loop begins the next pass")
         crew = settled(setup.crew, setup.ranks(), setup.feed.user_code, off_thread=loop is not None)
+        setup.feed.job.pass_seed = epoch_seed(progress.seed, progress.epoch)
         self._shift = Shift(setup.staff, crew, setup.feed.job)
         results = setup.feed.run(progress, self._shift, loop)
         self._results = results if self._stage is None else self._stage.run(results)
@@ -117,7 +119,8 @@ class Pass:
         task, result = item
         if type(result) is Failure:
             raise result.take()
-        batch, count, errors = result
+        batch, indices, errors = result
+        count = len(indices)
         if errors:
             self._count_errors(errors, count, task.stride)
         if not count:
@@ -130,7 +133,7 @@ class Pass:
         if self._stage is not None:
             batch = self._stage.finish(batch)
         progress.position = task.end
-        progress.last = task
+        progress.last, progress.indices = task, indices
         progress.received += 1
         self._samples += count
         stats = self._stats
@@ -160,6 +163,11 @@ class Pass:
                 failure.error.add_note(f"this is error {self._errors} of the epoch, past max_errors={policy.limit}")
                 raise failure.take()
             logging.getLogger("batchline").warning("%s a sample after %s", verb, _line(failure.take()))
+
+    @property
+    def shares_dataset(self) -> bool:
+        """Whether threads of this pass are reading the consumer's own dataset."""
+        return (shift := self._shift) is not None and shift.crew.backend == "threads" and shift.crew.count > 0
 
     def count_restarts(self) -> None:
         if (shift := self._shift) is not None:

@@ -6,6 +6,7 @@ from typing import Any
 from batchline._errors import integer
 from batchline._loader.cursor import Cursor
 from batchline._loader.feed import Feed
+from batchline._loader.indexed import IndexedFeed
 
 
 class SamplerView:
@@ -23,7 +24,7 @@ class SamplerView:
         self._cursor.set_epoch(integer("epoch", epoch, 0, 2**63 - 1))
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         return SamplerView if self._feed.sampler is None else type(self._feed.sampler)
 
     def __getattr__(self, name: str) -> Any:
@@ -42,7 +43,10 @@ class SamplerView:
         return self._feed.extent()[1]
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._feed.sampler)
+        sampler = self._feed.sampler
+        if isinstance(self._feed, IndexedFeed) and not hasattr(sampler, "__iter__"):
+            return self._feed.order(self._cursor.mark._replace(position=0))
+        return iter(sampler)
 
     def __eq__(self, other: object) -> bool:
         return self._feed.sampler is (other._feed.sampler if type(other) is SamplerView else other)

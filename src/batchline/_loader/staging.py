@@ -35,7 +35,7 @@ class Stage:
 
     def __call__(self, item: tuple[Any, Any]) -> Any:
         result = item[1]
-        return result if isinstance(result, Failure) or not result[1] else (self._begin(result[0]), *result[1:])
+        return result if isinstance(result, Failure) or not len(result[1]) else (self._begin(result[0]), *result[1:])
 
     def describe(self, task: Any, place: int) -> str:
         return "the copy to the device"

@@ -1,17 +1,12 @@
 """What a worker does with a stream's raw samples."""
 
-import copy
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
-
-from batchline._collate.tree import MOST_LEVELS, fields, is_tensor, rebuild
+from batchline._collate.tree import copied
 from batchline._formats.codecs import place
 from batchline._loader.job import BatchJob, Loaded, Recipe
 from batchline._loader.stream_lane import Cut
-
-_UNCHANGING = frozenset((str, bytes, int, float, bool, complex, type(None)))
 
 
 class CutJob(BatchJob):
@@ -31,7 +26,7 @@ class CutJob(BatchJob):
 
     def assemble(self, cut: Cut) -> Loaded:
         if not cut.samples:
-            return None, 0, ()
+            return None, (), ()
         # A sample cannot be fetched twice, but may be used twice: after a peek or a broken wait, unless this process
         # has a copy, and when deferred work fails. So the user's code, which may write to it, gets a copy each time.
         reused = not self._own_process or self.recipe.deferring is not None
@@ -53,25 +48,4 @@ class _Copies:
         self._samples = samples
 
     def __getitem__(self, index: int) -> Any:
-        return _copied(self._samples[index], 0)
-
-
-def _copied(value: Any, depth: int) -> Any:
-    """A deep copy, made quickly for what samples usually hold. What cannot be copied is shared."""
-    kind = type(value)
-    if kind in _UNCHANGING or depth >= MOST_LEVELS:
-        return value
-    if kind is np.ndarray and not value.dtype.hasobject:
-        return value.copy("K")
-    if kind is tuple or kind is list:
-        return kind([item if type(item) in _UNCHANGING else _copied(item, depth + 1) for item in value])
-    if kind is dict:
-        return {key: item if type(item) in _UNCHANGING else _copied(item, depth + 1) for key, item in value.items()}
-    if is_tensor(value):
-        return value.clone()  # deepcopy would take the whole storage behind a view
-    if (found := fields(value)) is not None:
-        return rebuild(value, found[0], [_copied(item, depth + 1) for item in found[1]])
-    try:
-        return copy.deepcopy(value)
-    except Exception:
-        return value
+        return copied(self._samples[index])

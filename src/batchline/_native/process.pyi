@@ -11,6 +11,9 @@ class Mapping:
     def populate(self, start: int, stop: int, /) -> None:
         """Fault in these bytes now, where the system can."""
 
+    def free_pages(self) -> None:
+        """Give the memory behind it back, where the system can."""
+
 def free_pages(fd: int, offset: int, size: int, /) -> None:
     """Give part of a file's memory back, where the system can."""
 

@@ -36,6 +36,8 @@ def as_indices(items: Any) -> Any:
     if hasattr(items, "tolist"):
         items = items.tolist()
     items = [item.item() if getattr(item, "ndim", None) == 0 else item for item in items]
+    if items and all(type(item) is bool for item in items):
+        raise TypeError("the sampler gives booleans, not indices: for a mask, use numpy.flatnonzero(mask)")
     if all(type(item) is int for item in items):
         with contextlib.suppress(OverflowError):
             return np.array(items, np.int64)
@@ -50,7 +52,7 @@ class Replay:
         self._iterator: Iterator[Any] | None = None
         self._globals: GlobalState | None = None
         owned = {id(g): g for part in nested(sampler) if hasattr(g := getattr(part, "generator", None), "manual_seed")}
-        self._generators = list(owned.values())
+        self._generators: list[Any] = list(owned.values())
         self._generator_states: list[Any] = []
         self._items: list[Any] = []
         self._first = 0

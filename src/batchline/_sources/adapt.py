@@ -1,7 +1,6 @@
 """What the user passed as a dataset, as a source."""
 
 import os
-import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,19 +8,15 @@ import numpy as np
 
 from batchline._collate.tree import is_tensor
 from batchline._sources.arrays import Arrays, is_column
+from batchline._sources.protocol import is_a
 
 _TABLES = (("pandas", "DataFrame"), ("polars", "DataFrame"), ("pyarrow", "Table"), ("pyarrow", "RecordBatch"))
 _ARRAYS = (("pandas", "Series"), ("jax", "Array"))
 
 
-def _is_a(value: Any, module: str, name: str) -> bool:
-    kind = getattr(sys.modules.get(module), name, None)
-    return kind is not None and isinstance(value, kind)
-
-
 def as_source(data: Any) -> Any:
     """Arrays, and tuples and dicts of them, in `Arrays`; tables in `Table`; anything else as it is."""
-    if any(_is_a(data, *kind) for kind in _TABLES):
+    if any(is_a(data, *kind) for kind in _TABLES):
         from batchline._sources.table import Table
 
         return Table(data)
@@ -32,18 +27,27 @@ def as_source(data: Any) -> Any:
             f"{data!r:.200} is text or a path, not a dataset: open it with Shards, ImageFolder, Table, Tokens, "
             "BatchFiles or Arrays"
         )
-    if isinstance(data, np.ndarray) or is_tensor(data) or any(_is_a(data, *kind) for kind in _ARRAYS):
+    if isinstance(data, np.ndarray) or is_tensor(data) or any(is_a(data, *kind) for kind in _ARRAYS):
         return Arrays(data)
-    if isinstance(data, tuple) and data and all(map(is_column, data)):
-        return Arrays._like(data)
     # A mapping with a key 0 is a list of samples in all but name.
-    if isinstance(data, Mapping) and data and 0 not in data and all(map(is_column, data.values())):
-        return Arrays._like(data)
+    if isinstance(data, tuple) or (isinstance(data, Mapping) and 0 not in data):
+        # One member is enough: for the others, an error is better than to read each array as one sample.
+        members = data if isinstance(data, tuple) else data.values()
+        if any(is_column(member) or _is_dataset(member) for member in members):
+            return Arrays._like(data)
     return data
 
 
+def _is_dataset(value: Any) -> bool:
+    return (
+        is_indexed(value)
+        and not isinstance(value, str | bytes | tuple | Mapping | np.generic)
+        and getattr(value, "ndim", 1) != 0
+    )
+
+
 def is_torch_stream(data: Any) -> bool:
-    return _is_a(data, "torch.utils.data", "IterableDataset")
+    return is_a(data, "torch.utils.data", "IterableDataset")
 
 
 def is_indexed(data: Any, sized: bool = True) -> bool:

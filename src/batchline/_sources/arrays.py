@@ -2,7 +2,7 @@
 
 import mmap
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,18 +10,20 @@ from numpy.typing import ArrayLike, NDArray
 
 from batchline._collate.default import collate_at
 from batchline._collate.tensors import is_plain_tensor, one_kind, raw_view, to_tensor, torch_module
-from batchline._collate.tree import is_tensor
+from batchline._collate.tree import copied, is_tensor
 from batchline._errors import FormatError
 from batchline._native.core import Gather
+from batchline._sources.protocol import runs_user_code
+
+_IN_MEMORY = ("pandas", "polars", "pyarrow", "jax", "jaxlib", "xarray")
 
 
 class Arrays:
     """A sample is a row of each array: a tuple, a dict if they are named, or the bare row of a single one.
 
-    Each is a NumPy array or memory map, a tensor, the path of a `.npy` file (which is mapped), or a list.
+    Each is a NumPy array or memory map, a tensor, the path of a `.npy` file (which is mapped), or anything
+    else with a length and rows, such as a list or an HDF5 dataset, which is read row by row.
     """
-
-    _user_code = False
 
     def __init__(self, /, *arrays: Any, **named: Any) -> None:
         if bool(arrays) == bool(named):
@@ -47,6 +49,10 @@ class Arrays:
             found = ", ".join(f"array {key!r} has {n}" for key, n in zip(self._keys, lengths, strict=True))
             raise ValueError(f"the arrays must have the same number of rows, but {found}")
         self._length = lengths[0]
+        self._user_code = not all(
+            isinstance(c, np.ndarray | list | tuple | range) or is_tensor(c) or not runs_user_code(c)
+            for c in self._columns
+        )
         self._tensors = any(map(is_tensor, self._columns))
         raw = [_raw(column) for column in self._columns]
         self._gather = Gather([array for array in raw if array is not None])
@@ -72,7 +78,11 @@ class Arrays:
     def __getitem__(self, index: Any) -> Any:
         return self._pack(tuple([_row(column, index) for column in self._columns]))
 
-    def __getbatch__(self, indices: ArrayLike) -> Any:
+    @property
+    def __getbatch__(self) -> Callable[[ArrayLike], Any] | None:
+        return None if self._user_code else self._batch  # the user's code expects a random key for each sample
+
+    def _batch(self, indices: ArrayLike) -> Any:
         return self._batch_of(self._gather(indices), indices)
 
     @property
@@ -119,11 +129,22 @@ def _is_npy(value: Any) -> bool:
 def _column(key: Any, value: Any) -> Any:
     if isinstance(value, str | os.PathLike):
         value = _map_npy(value)
-    elif hasattr(value, "__array__") and not (isinstance(value, np.ndarray) or is_tensor(value)):
-        value = np.asarray(value)
-    if isinstance(value, list | tuple | range) or ((isinstance(value, np.ndarray) or is_tensor(value)) and value.ndim):
+    elif isinstance(value, Mapping) and value:
+        return Arrays._like(value)
+    elif type(value).__module__.partition(".")[0] in _IN_MEMORY and hasattr(value, "__array__"):
+        numeric = hasattr(value, "columns") and all(
+            getattr(t, "kind", "O") in "biufc" for t in getattr(value, "dtypes", "?")
+        )
+        value = np.asarray(value, np.result_type(*value.dtypes) if numeric else None)
+    if (
+        hasattr(value, "__len__")
+        and hasattr(value, "__getitem__")
+        and getattr(value, "ndim", 1)
+        and not isinstance(value, bytes | Mapping)
+        and not hasattr(value, "todense")
+    ):
         return value
-    found = "a single number" if hasattr(value, "ndim") else type(value).__name__
+    found = "a single number" if getattr(value, "ndim", 1) == 0 else type(value).__name__
     raise TypeError(f"array {key!r} must be an array, a tensor, a list or the path of a .npy file, not {found}")
 
 
@@ -157,9 +178,11 @@ def _row(column: Any, index: Any) -> Any:
         return row.astype(row.dtype.newbyteorder("="), order="C", subok=not isinstance(row, np.memmap))
     if is_tensor(row):
         return row.clone()
+    if isinstance(row, np.number | np.bool_):
+        return row
     if isinstance(row, np.void):
         return np.array(row, row.dtype.newbyteorder("="))
-    return row.item() if isinstance(row, np.str_ | np.bytes_) else row
+    return row.item() if isinstance(row, np.str_ | np.bytes_) else copied(row)
 
 
 def _pick(path: tuple[Any, ...], column: Any, indices: NDArray[Any]) -> Any:

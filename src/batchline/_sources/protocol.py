@@ -10,6 +10,7 @@ A source has `__len__` and `__getitem__`. It may add `__getitems__(indices)` (a 
 - `_parts`: the datasets that a view wraps.
 """
 
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -23,6 +24,8 @@ def runs_user_code(thing: Any) -> bool:
 
 def batch_method(dataset: Any, name: str) -> Callable[[Any], Any] | None:
     """The dataset's `__getbatch__` or `__getitems__`, unless that would bypass a subclass's own `__getitem__`."""
+    if type(dataset) is loaded_class("torch.utils.data", "Subset") and not batch_method(dataset.dataset, name):
+        return None  # its __getitems__ would only be a loop, in which no sample has a key of its own
     # Looked for on the class: a wrapper whose __getattr__ forwards everything has not got the method itself.
     for kind in type(dataset).__mro__:
         if name in vars(kind):
@@ -45,8 +48,28 @@ def parts(dataset: Any) -> Iterator[Any]:
 
 def hooks(dataset: Any, name: str) -> list[Callable[[int], Any]]:
     """The `set_epoch` or `seed` methods in a dataset and its parts."""
-    unique = {id(part): part for part in parts(dataset)}
+    unique = {id(part): part for part in _wrapped(dataset)}
     return [method for part in unique.values() if callable(method := getattr(part, name, None))]
+
+
+def _wrapped(dataset: Any) -> Iterator[Any]:
+    """As `parts`, and through PyTorch's views too."""
+    for part in parts(dataset):
+        yield part
+        if is_a(part, "torch.utils.data", "Subset"):
+            yield from _wrapped(part.dataset)
+        elif is_a(part, "torch.utils.data", "ConcatDataset"):
+            for inner in part.datasets:
+                yield from _wrapped(inner)
+
+
+def loaded_class(module: str, name: str) -> Any:
+    """A library's class if that has been imported. If not, nothing can be an instance of it."""
+    return getattr(sys.modules.get(module), name, None)
+
+
+def is_a(value: Any, module: str, name: str) -> bool:
+    return (kind := loaded_class(module, name)) is not None and isinstance(value, kind)
 
 
 def describe(dataset: Any, index: Any) -> str:

@@ -101,6 +101,8 @@ class Concat(_View):
     __getbatch__, __getitems__ = _View.__getbatch__, _View.__getitems__
 
     def __init__(self, *datasets: Any) -> None:
+        if len(datasets) == 1 and isinstance(datasets[0], list):  # as PyTorch spells it; one dataset needs no Concat
+            datasets = tuple(datasets[0])
         if not datasets:
             raise TypeError("Concat needs at least one dataset")
         self.datasets = self._parts = tuple(map(_part, datasets))
@@ -139,7 +141,7 @@ class Concat(_View):
     def _batch(self, indices: ArrayLike) -> Any:
         groups, places = self._group(indices)
         batches = [part.__getbatch__(inner) for part, inner in groups]
-        return batches[0] if len(batches) == 1 else merge(batches, places)
+        return batches[0] if len(batches) == 1 else merge(batches, [len(inner) for _, inner in groups], places)
 
     def _items(self, indices: ArrayLike) -> list[Any]:
         groups, places = self._group(indices)

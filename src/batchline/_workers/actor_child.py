@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from batchline._context.running import WorkerInfo, running
+from batchline._context.running import WorkerInfo, progress_cells, running
 from batchline._native.core import empty
 from batchline._native.process import keep_freed_memory
 from batchline._workers.failure import Failure
@@ -26,7 +26,7 @@ class Worker:
 
     def __init__(self, info: WorkerInfo) -> None:
         self._info = info
-        self._progress = memoryview(bytearray(8)).cast("q")
+        self._progress = progress_cells()
         self._pack = _Packer().pack
         self._serial: int | None = None
         self._job: Job | Failure

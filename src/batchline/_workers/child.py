@@ -20,14 +20,21 @@ from batchline._workers.slots import SlotFile, progress_cells
 from batchline._workers.transport import HELD_RESULT, MESSAGE, RELEASED, RESULT, STOP, Writer, send
 
 # What a worker's second progress cell holds when it is not a slot.
-STARTING, IDLE = -1, 0
+BOOTING, STARTING, IDLE = -2, -1, 0
 
 
 def serve(
-    parcel: Parcel, info: WorkerInfo, connection: Connection, file: SlotFile, consumer: int, binding: Binding | None
+    parcel: Parcel,
+    info: WorkerInfo,
+    connection: Connection,
+    file: SlotFile,
+    line: int,
+    consumer: int,
+    binding: Binding | None,
 ) -> None:
     _detach(consumer)
-    progress = progress_cells(file, info.id)
+    progress = progress_cells(file, line)
+    progress[1] = STARTING
     running.worker, running.progress, running.scope = info, progress, None
     running.shares_globals = False
     job = _start(parcel, info, binding)
@@ -38,13 +45,13 @@ def serve(
     with contextlib.suppress(ConnectionError), open(fd, "rb", closefd=False) as messages:
         while len(message := messages.read(MESSAGE.size)) == MESSAGE.size:
             kind, slot, _, size = MESSAGE.unpack(message)
-            if kind == STOP:
+            if kind == STOP or progress[2]:
                 break
             progress[0], progress[1] = -1, slot
             writer.begin(slot)
             start, stop = _answer(job, file, slot, size, writer)
             held, released = writer.end()
-            _flush()  # a worker that is in a task at the end is killed, and its buffers with it
+            _flush()  # a worker may be killed, and its buffers with it
             progress[1] = IDLE
             send(fd, HELD_RESULT if held else RESULT, slot, start, stop)
             for slot in released:

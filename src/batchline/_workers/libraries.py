@@ -19,7 +19,7 @@ def hold_to_one_thread() -> None:
     for library in thread_pools():
         if library.num_threads != 1:
             library.set_num_threads(1)
-            # That call makes OpenBLAS start the threads that the fork lost, and they would spin for a tenth of a second.
+            # That call makes OpenBLAS start the threads that the fork lost, and they would spin a while.
             if library.internal_api == "openblas" and hasattr(library.dynlib, "blas_thread_shutdown_"):
                 library.dynlib.blas_thread_shutdown_()
     for module, function, count in (("torch", "set_num_threads", 1), ("cv2", "setNumThreads", 0)):

@@ -93,7 +93,7 @@ def place(numa: Numa, topology: Topology, count: int) -> list[Binding]:
 
 
 def bindings(numa: Numa | None, count: int) -> Sequence[Binding | None]:
-    """Where each worker goes on this machine. Each binding is tried here, so that its failure is the consumer's to see."""
+    """Where each worker goes on this machine. Each binding is tried here, where the user sees it fail."""
     if numa is None:
         return [None] * count
     from concurrent.futures import ThreadPoolExecutor

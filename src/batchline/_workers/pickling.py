@@ -15,6 +15,8 @@ import numpy as np
 from batchline._collate.tensors import is_plain_tensor, raw_view, torch_module
 from batchline._collate.tree import is_tensor
 
+_LARGEST_CLASS = 64 << 10
+
 # In a worker that got its job by value: its copies of the consumer's classes, by the id that they have there.
 _copies: dict[int, type] = {}
 
@@ -110,6 +112,8 @@ def _class_reference(kind: type) -> tuple[int, str, str, bytes]:
     copy = b""
     with contextlib.suppress(Exception):
         copy = _by_value(kind)
+    if len(copy) > _LARGEST_CLASS:
+        copy = b""  # it drags data along, and goes with every batch; the other side must know it already
     address = next((address for address, known in _copies.items() if known is kind), id(kind))
     return address, kind.__module__, kind.__qualname__, copy
 
@@ -136,7 +140,7 @@ def _class(address: int, module: str, name: str, copy: bytes) -> type:
 
 
 class Parcel:
-    """Carries a job to a new process. A fork inherits it; otherwise it is pickled, and opened when the worker is ready."""
+    """Carries a job to a new process. A fork inherits it; otherwise it is pickled, and the worker opens it."""
 
     def __init__(self, content: Any, pickled: bytes | None = None, *, near: bool = True) -> None:
         """`near` says that the process is on this machine, and so can share memory."""

@@ -3,11 +3,12 @@
 import contextlib
 import importlib
 import multiprocessing
-import os
 import multiprocessing.connection
+import os
 import select
 import signal
 import socket
+import threading
 import time
 import warnings
 from collections import deque
@@ -16,7 +17,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from batchline._errors import WorkerError
-from batchline._workers.child import STARTING, serve
+from batchline._workers.child import BOOTING, STARTING, serve
 from batchline._workers.failure import Failure
 from batchline._workers.libraries import thread_pools
 from batchline._workers.numa import Binding, bindings
@@ -27,7 +28,9 @@ from batchline._workers.transport import HELD_RESULT, MESSAGE, RELEASED, STOP, T
 
 # With no more than this sent to a worker, its socket never fills, so sending never blocks.
 _MOST_SENT = 64
-_GRACE_SECONDS = 1.0
+# A worker that is told to end finishes its sample, which may hold a lock or be writing a file. The consumer waits
+# only a moment for that, and leaves the rest of the wait to a thread.
+_MOMENT_SECONDS, _GRACE_SECONDS = 0.2, 5.0
 
 
 @dataclass(slots=True)
@@ -41,14 +44,14 @@ class _Child:
     """One process, and the consumer's ends of what leads to it."""
 
     def __init__(self, context: Any, crew: Crew, number: int, job: Job, slots: Slots, binding: Binding | None) -> None:
-        self.progress = progress_cells(slots.file, number)
-        self.progress[1] = STARTING
+        self.progress = progress_cells(slots.file, line := slots.take_line())
+        self.progress[1], self.progress[2] = BOOTING, 0
         self.sent: dict[int, _Order] = {}  # by slot
         self.waiting: deque[_Order] = deque()
         self.held: set[int] = set()
         self.unread = b""
         self.connection, theirs = context.Pipe()
-        arguments = (Parcel(job), crew.info(number), theirs, slots.file, os.getpid(), binding)
+        arguments = (Parcel(job), crew.info(number), theirs, slots.file, line, os.getpid(), binding)
         self.process = context.Process(target=serve, args=arguments, name=f"batchline-{number}", daemon=True)
         with theirs, _ctrl_c_held(context):
             thread_pools()  # found once here, and not in every fork
@@ -61,19 +64,20 @@ class _Child:
         except (AttributeError, OSError):
             self.death = os.dup(self.process.sentinel)
 
-    def reap(self, patience: float) -> int:
-        """Wait for the process, kill it if it takes too long, and return its exit code."""
+    def ends_by(self, deadline: float) -> bool:
         watch = select.poll()
         watch.register(self.death, select.POLLIN)
-        if not watch.poll(1000 * patience):
+        return bool(watch.poll(1000 * max(0.0, deadline - time.monotonic())))
+
+    def reap(self, deadline: float, slots: Slots) -> int:
+        """Wait for the process, kill it if it takes too long, free its slots, and return its exit code."""
+        if not self.ends_by(deadline):
             self.process.kill()
         self.process.join()
-        code = self.process.exitcode
-        if code is not None:  # it is None where something else has waited for our children
-            self.process.close()
         self.connection.close()
         os.close(self.death)
-        return code or 0
+        slots.ended.extend([*self.sent, *self.held])
+        return self.process.exitcode or 0
 
 
 @contextlib.contextmanager
@@ -195,10 +199,9 @@ class ProcessPool:
             self._watch.unregister(fd)
             del self._watched[fd]
         news = f"DataLoader worker {number} (pid {child.process.pid}) exited unexpectedly: "
-        news += _fate(child.reap(_GRACE_SECONDS))
-        self._slots.ended.extend([*child.sent, *child.held])
-        place, slot = child.progress
-        if slot == STARTING:
+        news += _fate(child.reap(time.monotonic() + _GRACE_SECONDS, self._slots))
+        place, slot, _ = child.progress
+        if slot in (BOOTING, STARTING):
             self._failed_starts[number] += 1
             if self._failed_starts[number] > 1:
                 raise WorkerError(
@@ -230,15 +233,20 @@ class ProcessPool:
     def close(self) -> None:
         children, self._children = list(self._children.values()), {}
         for child in children:
-            if child.sent or child.progress[1] == STARTING:
-                child.process.kill()
-            else:
-                with contextlib.suppress(OSError):
-                    send(child.fd, STOP)
-        deadline = time.monotonic() + _GRACE_SECONDS
+            child.progress[2] = 1
+            if child.progress[1] == BOOTING and self._context.get_start_method() != "fork":
+                child.process.kill()  # it is still importing
+            with contextlib.suppress(OSError):
+                send(child.fd, STOP)
+        now = time.monotonic()
         for child in children:
-            child.reap(max(0.0, deadline - time.monotonic()))
-            self._slots.ended.extend([*child.sent, *child.held])
+            if child.ends_by(now + _MOMENT_SECONDS):
+                child.reap(now, self._slots)
+                continue
+            try:
+                threading.Thread(target=child.reap, args=(now + _GRACE_SECONDS, self._slots), daemon=True).start()
+            except RuntimeError:  # the interpreter is ending
+                child.reap(now, self._slots)
         self._alarm.close()
         self._bell.close()
 

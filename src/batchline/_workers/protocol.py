@@ -19,7 +19,7 @@ class Job(Protocol):
     def start(self, info: WorkerInfo, own_process: bool) -> None:
         """Called in each worker before its first task."""
 
-    def __call__(self, task: Any) -> Any: ...
+    def __call__(self, task: Any, /) -> Any: ...
 
     def describe(self, task: Any, place: int) -> str:
         """The sample at `place` in the task (as in `running.progress`), or the whole task if that is -1."""

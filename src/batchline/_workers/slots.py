@@ -49,6 +49,13 @@ def _reopen(duplicate: Any, stride: int) -> SlotFile:
     return SlotFile(duplicate.detach(), stride)
 
 
+class Returns(deque[int]):
+    """The slots whose leases have ended. Past `room` of them, a lease that ends frees its pages itself."""
+
+    room = 0
+    owner = 0
+
+
 class Lease:
     """The base of every array in a slot, so it dies with the last of their views. Then it says so in `ended`."""
 
@@ -63,18 +70,21 @@ class Lease:
             "version": 3,
         }
 
-    def __del__(self) -> None:
-        self.ended.append(self.slot)
+    def __del__(self, returns: Any = Returns, getpid: Any = os.getpid) -> None:  # at exit the globals are gone
+        ended = self.ended
+        if isinstance(ended, returns) and len(ended) >= ended.room and ended.owner == getpid():
+            self.mapping.free_pages()
+        ended.append(self.slot)
 
 
 def leased(mapping: Mapping, slot: int, ended: deque[int]) -> NDArray[np.uint8]:
     return np.asarray(Lease(mapping, slot, ended))
 
 
-def progress_cells(file: SlotFile, worker: int) -> memoryview:
-    """A worker's cells, a cache line from the next one's: the place in its task, and the task's slot."""
-    start = 64 * worker
-    return leased(file.mapping(0, start + 64), 0, deque(maxlen=0))[start : start + 16].data.cast("q")
+def progress_cells(file: SlotFile, line: int) -> memoryview:
+    """A worker's cells, a cache line from the next one's: the place in its task, the task's slot, and a stop flag."""
+    start = 64 * line
+    return leased(file.mapping(0, start + 64), 0, deque(maxlen=0))[start : start + 24].data.cast("q")
 
 
 class Slots:
@@ -89,19 +99,25 @@ class Slots:
         self._most = 8 * most_idle if limited else _MOST_SLOTS
         stride = min(_STRIDE, limit // (2 * self._most) >> 16 << 16) if limited else _STRIDE
         self.file = SlotFile(_anonymous_file(), stride)
-        self.ended: deque[int] = deque()  # finalizers append, on any thread
+        self.ended = Returns()  # finalizers append, on any thread
+        self.ended.room, self.ended.owner = most_idle, os.getpid()
+        self._lines = 0
         self._most_idle = most_idle
         self._idle: list[int] = []
         self._last_user: dict[int, int] = {}
         self._empty: list[int] = []
         self._count = 1
-        self._owner = os.getpid()
         os.ftruncate(self.file.fd, stride)
 
     @property
     def scarce(self) -> bool:
         """Whether the consumer keeps so many batches that further ones should be copied out."""
         return self._count - len(self._empty) - len(self._idle) > self._most
+
+    def take_line(self) -> int:
+        """For a new worker's progress: not that of one which may still be ending."""
+        self._lines += 1
+        return self._lines % (_LEAST_MAPPED // 64)
 
     def take(self, worker: int) -> int:
         """A slot for a task: if possible one that this worker has mapped, and whose pages are on its node."""
@@ -131,8 +147,8 @@ class Slots:
 
     def close(self) -> None:
         """Free all but the batches that the consumer still holds, whose mappings keep the file alive."""
-        if self.file.fd >= 0 and os.getpid() == self._owner:
-            self._most_idle = 0
+        if self.file.fd >= 0 and os.getpid() == self.ended.owner:
+            self._most_idle = self.ended.room = 0
             self._sweep()
             os.close(self.file.fd)
             self.file = SlotFile(-1, 0)

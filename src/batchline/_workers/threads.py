@@ -8,7 +8,8 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from batchline._context.running import running
+from batchline._context.running import progress_cells, running
+from batchline._errors import WorkerError
 from batchline._workers.failure import Failure
 from batchline._workers.numa import Binding, bindings
 from batchline._workers.protocol import Crew, Job, Ticket
@@ -28,7 +29,7 @@ class ThreadPool:
         self._pinned: list[deque[Ticket]] = [deque() for _ in range(crew.count)]
         self._finished: queue.SimpleQueue[tuple[Ticket, Any] | None] = queue.SimpleQueue()
         self._current: list[Ticket | None] = [None] * crew.count
-        self._progress = [memoryview(bytearray(8)).cast("q") for _ in range(crew.count)]
+        self._progress = [progress_cells() for _ in range(crew.count)]
         self._closed = False
         self._threads = [
             threading.Thread(target=self._serve, args=(crew, worker, binding), name=f"batchline-{worker}", daemon=True)
@@ -40,18 +41,19 @@ class ThreadPool:
     def _serve(self, crew: Crew, worker: int, binding: Binding | None) -> None:
         running.worker, running.progress = crew.info(worker), self._progress[worker]
         running.shares_globals = True
-        broken = None
+        broken: list[Failure] = []
         try:
             if binding:
                 binding.apply()
             self._job.start(crew.info(worker), False)
         except BaseException as error:
             error.add_note(f"while starting worker {worker}")
-            broken = error
-        while self._work(worker, broken):
+            broken.append(Failure(error))
+        started = not broken
+        while self._work(worker, started, broken):
             pass
 
-    def _work(self, worker: int, broken: BaseException | None) -> bool:
+    def _work(self, worker: int, started: bool, broken: list[Failure]) -> bool:
         mine = self._pinned[worker]
         with self._changed:
             while not (self._closed or mine or self._anyone):
@@ -62,9 +64,13 @@ class ThreadPool:
         if ticket.wanted:
             self._progress[worker][0], self._current[worker] = -1, ticket
             try:
-                self._finished.put((ticket, self._job(ticket.task) if broken is None else Failure(broken)))
+                if not (started or broken):
+                    raise WorkerError(f"worker {worker} could not start")
+                # The first error is given away, since its traceback will come to hold the workers.
+                self._finished.put((ticket, self._job(ticket.task) if started else broken.pop()))
             except BaseException as error:
-                self._finished.put((ticket, Failure(error)))
+                if not self._closed:
+                    self._finished.put((ticket, Failure(error)))
             self._current[worker] = None
         return True
 
@@ -89,6 +95,8 @@ class ThreadPool:
         if self._closed:
             return
         self._closed = True
+        for cells in self._progress:
+            cells[2] = 1
         if threading.current_thread() in self._threads:
             # The garbage collector has run a finalizer in a worker, which may hold the lock.
             threading.Thread(target=self._dismiss, daemon=True).start()
