@@ -10,6 +10,7 @@ from pathlib import Path
 SCRIPTS = {
     "arrays": "Arrays",
     "workers": "Process workers",
+    "device": "Copies to a GPU",
     "samplers": "Samplers",
     "padding": "Padding",
     "sources": "Sources",

@@ -1,11 +1,12 @@
 import asyncio
+import os
 import warnings
 
 import numpy as np
 import pytest
 import torch
 from datasets_for_tests import Calls, fails_at
-from support import same
+from support import run_script, same
 
 import batchline as bl
 
@@ -89,3 +90,17 @@ def test_a_packed_sequence_keeps_its_sizes_on_the_cpu(device):
         [torch.ones(2), torch.ones(1)], 2, collate_fn=torch.nn.utils.rnn.pack_sequence, device=device
     )
     assert (batch.data.device.type, batch.batch_sizes.device.type) == (device, "cpu")
+
+
+@cuda
+def test_jax_batches_reach_the_gpu():
+    code = """
+        import jax, numpy as np, batchline as bl
+        if jax.default_backend() == "gpu":
+            for device in ("cuda:0", jax.devices()[0]):
+                batches = list(bl.DataLoader(np.arange(9), 3, output="jax", device=device, num_workers=2))
+                assert batches[2].devices() == {jax.devices()[0]} and batches[2].tolist() == [6, 7, 8]
+            print("checked")
+    """
+    if not run_script(code, env={**os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}).stdout:
+        pytest.skip("JAX has no GPU here")

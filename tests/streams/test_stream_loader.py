@@ -153,7 +153,7 @@ def test_a_peek_loses_nothing_and_transforms_nothing_twice(crew):
     with bl.DataLoader(arrays(20), 2, transform=add_one_in_place, **crew) as loader:
         for _ in range(2):
             assert flat([next(iter(loader))["x"]]) == [1, 2]
-        loader.set_epoch(0)
+            loader.set_epoch(0)
         assert flat(batch["x"] for batch in loader) == list(range(1, 21))
         with pytest.raises(bl.EmptyError, match="already been read"):
             list(loader)
