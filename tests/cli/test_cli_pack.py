@@ -20,9 +20,9 @@ def contents(shards):
 
 def test_classes_become_shuffled_shards_with_an_image_folders_numbers(here):
     write_files(here / "in", {f"{name}/{n}.JPEG": f"{name}{n}".encode() for name in "cab" for n in range(10)})
-    write_files(here / "in", {"README.md": b"", "a/.DS_Store": b"", "a/0.png": b"other"})
+    write_files(here / "in", {"README.md": b"", "a/.DS_Store": b"", "a/0.png": b"other", "a/1.new.png": b"new"})
     result = run("pack", "in", "out/s-%02d.tar", "--max-count", 8, "--json")
-    assert (result.json["samples"], result.json["shards"], result.json["left_out"]) == (31, 4, ["README.md"])
+    assert (result.json["samples"], result.json["shards"], result.json["left_out"]) == (32, 4, ["README.md"])
     assert "README.md" in result.err
     folder, packed = bl.ImageFolder("in"), list(bl.Shards("out/s-index.json", ("jpg;png", "cls")))
     assert sorted(packed) == sorted(folder)

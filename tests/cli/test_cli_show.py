@@ -161,3 +161,13 @@ def test_there_is_a_progress_bar_on_a_terminal_only(sources):
         os.close(ours)
         os.close(theirs)
     assert out == b"15 samples read: no problem found\n"
+
+
+def test_stray_files_do_not_change_what_a_folder_is(here):
+    np.save("x.npy", np.zeros((5, 2)))
+    write_files(here, {"plot.jpg": encoded()})
+    assert run("show", ".", "--json").json["kind"] == "npy"
+    write_files(here, {"a/1.jpg": encoded(), "b/1.jpg": encoded()})
+    result = run("show", ".", "--json")
+    assert (result.json["classes"], result.json["samples"]) == (["a", "b"], 2)
+    assert "left out 1 image directly in ." in result.err

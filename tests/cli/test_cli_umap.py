@@ -70,3 +70,9 @@ def test_the_plot_colours_each_point_by_its_label():
 def test_any_labels_can_be_plotted(labels):
     plot = scatter_plot(np.arange(50.0)[:, None], labels, "label")
     assert plot.getpixel((30, 500)) != (255, 255, 255)
+
+
+def test_a_stream_loses_no_sample_to_the_first_look(here):
+    (here / "mine.py").write_text("def make(): return ([n, n % 7] for n in range(40))\nonce = make()")
+    assert run("umap", "mine:make", "--out", "p.npy", "--no-plot", *QUICK).json["samples"] == 40
+    assert "used up" in fails("umap", "mine:once", "--out", "p.npy")

@@ -162,6 +162,8 @@ def test_a_dataset_is_read_past_errors_and_crashes(here):
     result = run("verify", "mine:Data", "--json", "-j", 2, status=1)
     assert [problem["sample"] for problem in result.json["problems"]] == [5, 70, 150]
     assert result.json["samples"] == 200
+    assert "index" not in result.json["problems"][1]["error"]
+    assert not result.err
 
 
 def test_a_stream_that_breaks_is_not_whole(here):
@@ -184,3 +186,8 @@ def test_no_samples_is_an_error():
 
 def test_webdataset_test_files(shared):
     assert run("verify", shared / "data/webdataset", "--json").json["samples"] == 1293
+
+
+def test_images_in_a_long_list_are_decoded():
+    write_shards("s-%d.tar", [{"mp": [encoded()] * 20 + [encoded()[:-300]]}])
+    assert places(run("verify", ".", "--json", "-j", 0, status=1)) == [("s-0.tar", "000000000", "mp.20")]

@@ -62,6 +62,9 @@ class Rules:
                     _decode_picture(value)
                 except (ValueError, OSError) as error:
                     yield name, explain(error)
+            elif isinstance(value, list) and not all(isinstance(part, int | float | str) for part in value):
+                for place, part in enumerate(value):  # a list that is too long for flatten to open
+                    yield from self.faults(flatten({f"{name}.{place}": part}))
             elif self.finite and (array := as_numbers(value)) is not None and not np.isfinite(array).all():
                 yield name, f"NaN or infinity in {np.count_nonzero(~np.isfinite(array)):,} of {array.size:,} values"
 

@@ -21,8 +21,11 @@ from batchline._cli.fields import (
 )
 from batchline._cli.output import progress, some
 from batchline._cli.source import Source
+from batchline._cli.user_code import is_one_shot
 from batchline._errors import Error
 from batchline._vision.crops import CenterCrop
+
+_USED_UP = "the source is used up after one reading; name a function that makes it"
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,9 @@ def choose_features(
         rest = {name: value for name, value in sample.items() if name != label}
         numbers = {name: array for name, value in rest.items() if (array := as_numbers(value)) is not None}
         large = [name for name, array in numbers.items() if array.size > 1]
-        chosen = (large or [name for name, value in rest.items() if _is_picture(name, value)])[:1] or list(numbers)
+        images = [name for name, value in rest.items() if _is_picture(name, value)]
+        # A list of numbers beside an image is more likely its box than its features.
+        chosen = ([name for name in large if not isinstance(rest[name], list)] or images or large)[:1] or list(numbers)
         if not chosen:
             raise Error(f"there are no numbers or images to lay out in {some(list(sample), 20)}")
     pictures = any(_is_picture(name, sample[name]) for name in chosen)
@@ -83,6 +88,8 @@ def read_rows(
     """The rows and their labels. A fit reads rows many times, so they are decoded once, into a temporary file."""
     pipeline = source.open()
     dataset = pipeline.dataset
+    if is_one_shot(dataset):
+        raise Error(_USED_UP)
     features = choose_features(pipeline.first_samples(1)[0], source.field_names(dataset), inputs, label, size)
     if source.kind == "npy" and features.names and len(features.inputs) == 1:
         arrays = {n: np.load(path, mmap_mode="r") for n, path in zip(features.names, source.files, strict=True)}
@@ -109,7 +116,7 @@ def read_rows(
                     labels.append(class_name(as_label(value), dataset))
                 bar.update(len(batch))
         if like is None:
-            raise Error("the source is used up after one reading; name a function that makes it")
+            raise Error(_USED_UP)
         file.flush()
         yield (
             np.memmap(file, like.dtype, "r", shape=(len(labels), *like.shape)),

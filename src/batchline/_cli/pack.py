@@ -153,7 +153,7 @@ def _group(paths: list[str], classes: list[str] | None) -> list[_Sample]:
         stem, field = _split(path)
         # a.seg.png belongs to a.jpg, but cat.1.jpg and cat.2.jpg are samples of their own.
         shorter, middle = os.path.splitext(stem)
-        if middle[1:2].isalpha() and shorter in stems:
+        if middle[1:2].isalpha() and shorter in stems and not (classes and _is_image(field)):
             stem, field = shorter, f"{middle[1:].lower()}.{field}"
         if classes and field == "cls":
             raise Error(f"{path} would clash with the class number that pack writes; pass --no-classes")

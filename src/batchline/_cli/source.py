@@ -2,15 +2,18 @@
 
 import functools
 import glob
+import itertools
 import os
 import re
+import warnings
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import click
 
-from batchline._cli.output import some
+from batchline._cli.output import counted, some
 from batchline._cli.user_code import Pipeline, is_object_name, open_object
 from batchline._errors import EmptyError, Error
 from batchline._formats.find_files import find_files
@@ -28,7 +31,7 @@ TABLE_SUFFIXES = (
     *(".parquet", ".pq", ".arrow", ".feather", ".ipc", ".arrows"),
     *(kind + packing for kind in (".csv", ".tsv") for packing in ("", ".gz", ".bz2", ".xz", ".zst")),
 )
-# In the order in which they win where a folder holds several: img2dataset leaves tables beside its shards.
+# In the order in which they win where a glob matches several: img2dataset leaves tables beside its shards.
 KINDS = ("shards", "batches", "images", "npy", "table", "object")
 
 HELP = """SOURCE is tar shards (files, folder, glob, brace pattern, URL or shard list), a folder of images or of
@@ -107,12 +110,17 @@ def _open_images(names: tuple[str, ...]) -> ImageFolder | ImageFiles:
     if len(names) == 1 and os.path.isdir(names[0]):
         loose = sum(name.lower().endswith(IMAGE_SUFFIXES) for name in _visible(names[0]))
         try:
-            # A preview beside the class folders is no part of the data; nor are thumbnails beside the photos.
-            if len(folder := ImageFolder(names[0])) > loose:
-                return folder
+            folder = ImageFolder(names[0])
         except EmptyError:
             if not loose:
                 raise
+        else:
+            # A preview beside the class folders is no part of the data; nor are thumbnails beside the photos.
+            fewer, where = (loose, "directly in") if len(folder) > loose else (len(folder), "in the subfolders of")
+            if fewer:
+                warnings.warn(f"left out {counted(fewer, 'image')} {where} {names[0]}", stacklevel=1)
+            if len(folder) > loose:
+                return folder
     return ImageFiles(find_files([each for name in names for each in _expanded(name)], IMAGE_SUFFIXES))
 
 
@@ -140,16 +148,21 @@ def _kind_of_file(name: str) -> str | None:
 
 def _kind_of_folder(folder: str) -> str:
     names = _visible(folder)
-    kinds = {_kind_of_file(name) for name in names} | {"table" if _has_partitions(folder) else None}
-    if not kinds & {"shards", "batches"} and any(
-        _kind_of_file(file) == "images" for _, _, files in os.walk(folder) for file in files
-    ):
+    counts = Counter(map(_kind_of_file, names))
+    if counts["shards"] or counts["batches"]:
+        return "shards" if counts["shards"] else "batches"
+    # A plot beside some arrays does not make an image folder, nor do labels beside the images make a table.
+    other = "npy" if counts["npy"] >= counts["table"] else "table"
+    images = (file for _, _, files in os.walk(folder) for file in files if _kind_of_file(file) == "images")
+    if next(itertools.islice(images, counts[other], None), None):
         return "images"
-    if kind := next((kind for kind in KINDS if kind in kinds), None):
-        return kind
-    if any(os.path.isdir(os.path.join(folder, name)) for name in names):
-        return "images"  # the classes may be links
-    raise Error(f"the folder {folder} holds no shards, images, batch files, .npy files or tables")
+    if _has_partitions(folder):
+        return "table"
+    if counts[other]:
+        return other
+    if any(os.path.islink(path := os.path.join(folder, name)) and os.path.isdir(path) for name in names):
+        return "images"  # whose classes are links, which the walk does not follow
+    raise Error(f"the folder {folder} holds no images, nor directly any shards, batch files, .npy files or tables")
 
 
 def _kind_of(name: str) -> str:

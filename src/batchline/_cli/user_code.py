@@ -15,7 +15,7 @@ from batchline._collate.default import collate
 from batchline._errors import Error
 from batchline._loader.job import Recipe
 from batchline._loader.loader import DataLoader
-from batchline._sources.adapt import as_source, is_indexed
+from batchline._sources.adapt import as_source, is_indexed, is_torch_stream
 
 _NAME = re.compile(r"(.+\.py|[^\W\d][\w.]*):([^\W\d][\w.]*)")
 
@@ -35,8 +35,8 @@ class Pipeline:
         return len(self.dataset) if is_indexed(self.dataset) else None
 
     def loader(self, **arguments: Any) -> DataLoader:
-        usual = {"transform": self.transform, "collate_fn": self.collate_fn, "seed": 0, "distributed": False}
-        return DataLoader(self.dataset, **usual | {"on_error": self.on_error, "max_errors": None} | arguments)
+        steps = {"transform": self.transform, "collate_fn": self.collate_fn, "on_error": self.on_error}
+        return DataLoader(self.dataset, max_errors=None, distributed=False, **{"seed": 0, **steps, **arguments})
 
     def first_samples(self, count: int, shuffle: bool = False, seed: int = 0) -> list[Any]:
         shuffle = shuffle and self.length is not None
@@ -75,14 +75,15 @@ def find_object(text: str) -> Any:
 
 def open_object(text: str) -> Pipeline:
     found = find_object(text)
-    if inspect.isgeneratorfunction(found):
-        found = _Again(found)
-    elif inspect.isclass(found) or (callable(found) and not _is_data(found)):
+    if inspect.isclass(found) or (callable(found) and not _is_data(found)):
+        make = found
         try:
-            found = found()
+            found = make()
         except Exception as error:
             error.add_note(f"while calling {text} with no arguments")
             raise
+        if is_one_shot(found):
+            found = _Again(make)
     if isinstance(found, DataLoader):
         return _of_loader(found)
     if isinstance(found, getattr(sys.modules.get("torch.utils.data"), "DataLoader", ())):
@@ -90,6 +91,10 @@ def open_object(text: str) -> Pipeline:
     if not _is_data(found):
         raise Error(f"{text} is a {type(found).__name__}, not a dataset, a loader, or a function that returns one")
     return Pipeline(as_source(found))
+
+
+def is_one_shot(data: Any) -> bool:
+    return isinstance(data, Iterator) and not (is_indexed(data) or is_torch_stream(data) or hasattr(data, "seed"))
 
 
 def _is_data(value: Any) -> bool:
@@ -135,7 +140,7 @@ class _Step:
 
 
 class _Again:
-    """A generator function as a stream that can be read more than once."""
+    """A function that returns an iterator, as a stream that can be read more than once."""
 
     def __init__(self, start: Callable[[], Iterator[Any]]) -> None:
         self._start = start

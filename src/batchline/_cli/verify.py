@@ -181,7 +181,9 @@ class _Results:
 
 
 def _run(checks: Sequence[Check], workers: int, unit: str) -> Iterator[Findings]:
-    with progress("Verifying", sum(check.size for check in checks), unit) as bar:
+    with progress("Verifying", sum(check.size for check in checks), unit) as bar, warnings.catch_warnings():
+        # What the loader says of a dead worker counts checks as samples, and so would name the wrong one.
+        warnings.filterwarnings("ignore", ".*A new worker takes over", RuntimeWarning)
         while checks:
             done, count = 0, min(workers, len(checks))
             arguments: Any = {"num_workers": count, "backend": "processes", "prefetch_factor": 8}
@@ -195,7 +197,8 @@ def _run(checks: Sequence[Check], workers: int, unit: str) -> Iterator[Findings]
                         yield found
                 return
             except WorkerError as error:
-                outcome = checks[done].after_crash(f"reading it ends the process: {explain(error)}")
+                cause = explain(error).partition(" while loading")[0]
+                outcome = checks[done].after_crash(f"reading it ends the process ({cause})")
             checks = checks[done + 1 :]
             if isinstance(outcome, Problem):
                 yield Findings(int(outcome.sample is not None), [outcome])
