@@ -9,14 +9,14 @@ require("torch", "torch")
 from batchline.torch._loader import DataLoader  # noqa: E402
 
 if TYPE_CHECKING:
-    from batchline.torch.trainer import TrainerMixin
+    from batchline.torch._trainer import TrainerMixin
 
 __all__ = ["DataLoader", "TrainerMixin"]
 
 
 def __getattr__(name: str) -> Any:
     if name == "TrainerMixin":
-        from batchline.torch.trainer import TrainerMixin
+        from batchline.torch._trainer import TrainerMixin
 
         return TrainerMixin
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
