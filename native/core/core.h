@@ -44,6 +44,10 @@ struct Integers {
 // An uninitialised, C-contiguous array in batch memory.
 nb::object empty(int ndim, const npy_intp* shape, PyArray_Descr* dtype);
 
+// The arrays stacked in batch memory, or None unless all are plain, contiguous and alike.
+nb::object stack(nb::handle sequence);
+
+void bind_flat(nb::module_& m);
 void bind_keys(nb::module_& m);
 void bind_memory(nb::module_& m);
 void bind_gather(nb::module_& m);

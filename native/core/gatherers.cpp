@@ -1,5 +1,7 @@
 // Threads that run gathers and never take the GIL. A small batch is gathered in less time than the GIL takes to
 // change hands, so Python threads only slow it down.
+#include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <mutex>
@@ -25,6 +27,7 @@ class Gatherers {
     {
       const std::lock_guard lock(shared_->mutex);
       queue_.push_back(std::move(entry));
+      ++changes_;
     }
     shared_->wanted.notify_one();
   }
@@ -36,7 +39,7 @@ class Gatherers {
       NoGil nogil;
       std::unique_lock lock(shared_->mutex);
       while (!queue_.front().done) {
-        if (!run_one(lock)) shared_->finished.wait(lock);
+        if (!run_one(lock) && !changes_soon(lock)) shared_->finished.wait(lock);
       }
     }
     const Entry entry = pop();
@@ -52,6 +55,7 @@ class Gatherers {
     {
       const std::lock_guard lock(shared_->mutex);
       closed_ = true;
+      ++changes_;
     }
     shared_->wanted.notify_all();
     for (std::thread& thread : shared_->threads) thread.join();
@@ -86,7 +90,18 @@ class Gatherers {
     entry.work.run();
     lock.lock();
     entry.done = true;
+    ++changes_;
     return true;
+  }
+
+  // To sleep and be woken takes longer than a small gather, so a thread first watches for about that long.
+  bool changes_soon(std::unique_lock<std::mutex>& lock) {
+    const uint64_t seen = changes_;
+    lock.unlock();
+    const auto until = std::chrono::steady_clock::now() + std::chrono::microseconds(40);
+    while (changes_ == seen && std::chrono::steady_clock::now() < until) std::this_thread::yield();
+    lock.lock();
+    return changes_ != seen;
   }
 
   void serve() {
@@ -94,7 +109,7 @@ class Gatherers {
     while (!closed_) {
       if (run_one(lock)) {
         shared_->finished.notify_one();
-      } else {
+      } else if (!changes_soon(lock)) {
         shared_->wanted.wait(lock);
       }
     }
@@ -103,6 +118,7 @@ class Gatherers {
   std::unique_ptr<Shared> shared_ = std::make_unique<Shared>();
   std::deque<Entry> queue_;
   size_t begun_ = 0;
+  std::atomic<uint64_t> changes_ = 0;  // written under the mutex
   bool closed_ = false;
   const pid_t owner_ = getpid();
 };

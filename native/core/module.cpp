@@ -21,4 +21,5 @@ NB_MODULE(core, m) {
   bl::bind_gather(m);
   bl::bind_gatherers(m);
   bl::bind_stack(m);
+  bl::bind_flat(m);
 }

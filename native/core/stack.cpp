@@ -17,6 +17,8 @@ bool plain(PyObject* object) {
   return PyArray_IS_C_CONTIGUOUS(array_of(object)) && PyArray_ISNOTSWAPPED(array_of(object));
 }
 
+}  // namespace
+
 nb::object stack(nb::handle sequence) {
   // The tuple keeps the arrays alive while the GIL is released.
   const nb::object arrays = checked(PySequence_Tuple(sequence.ptr()));
@@ -48,8 +50,6 @@ nb::object stack(nb::handle sequence) {
   }
   return result;
 }
-
-}  // namespace
 
 void bind_stack(nb::module_& m) { m.def("stack", &stack); }
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from batchline._collate.tensors import empty_tensor, is_plain_tensor, one_kind, to_tensor, torch_module
 from batchline._collate.tree import check_depth, fields, is_tensor, rebuild
-from batchline._native.core import empty, stack
+from batchline._native.core import collate_flat, empty, stack
 
 Path = tuple[Any, ...]
 
@@ -25,7 +25,8 @@ def collate(samples: Sequence[Any]) -> Any:
     """
     if not len(samples):
         raise ValueError("cannot collate an empty list of samples")
-    return one_kind(collate_at((), samples))
+    batch, only_arrays = collate_flat(samples, collate_at) or (collate_at((), samples), False)
+    return batch if only_arrays else one_kind(batch)
 
 
 collate._user_code = False  # type: ignore[attr-defined]

@@ -12,6 +12,7 @@ from batchline._errors import require
 from batchline._native.core import empty
 
 NUMPY_VALUES = (np.ndarray, np.number, np.bool_)
+_COMMON = frozenset(map(np.dtype, ("f4", "f8", "i8", "i4", "u1")))
 
 
 @functools.cache
@@ -24,6 +25,8 @@ def to_tensor(leaf: Any) -> Any:
     if not isinstance(leaf, NUMPY_VALUES):
         return leaf
     torch = torch_module()
+    if type(leaf) is np.ndarray and leaf.dtype in _COMMON and leaf.flags.carray:
+        return torch.from_numpy(leaf)
     array = np.asarray(leaf)
     dtype = array.dtype
     extended = dtype.type.__module__ == "ml_dtypes"

@@ -44,3 +44,7 @@ class Gatherers:
     def close(self) -> None: ...
 
 def address_of(array: NDArray[Any], /) -> int: ...
+def collate_flat(
+    samples: Sequence[Any], otherwise: Callable[[tuple[Any, ...], Sequence[Any]], Any], /
+) -> tuple[Any, bool] | None:
+    """The batch of like dicts or tuples, else `None`; and whether no field had to go to `otherwise(path, values)`."""

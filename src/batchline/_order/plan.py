@@ -43,10 +43,16 @@ class Task:
         self.spares = spares
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Task, (self.epoch, self.seed, self.first, self.stride, self.indices, self.end, self.spares)
+        indices = self.indices.tobytes() if type(self.indices) is np.ndarray else self.indices  # pickles faster
+        return _task, (self.epoch, self.seed, self.first, self.stride, indices, self.end, self.spares)
 
     def __eq__(self, other: object) -> bool:
         return type(other) is Task and all(np.array_equal(getattr(self, n), getattr(other, n)) for n in Task.__slots__)
+
+
+def _task(epoch: int, seed: int, first: int, stride: int, indices: Any, end: int, spares: Any) -> Task:
+    array = np.frombuffer(indices, np.int64) if type(indices) is bytes else indices
+    return Task(epoch, seed, first, stride, array, end, spares)
 
 
 def is_computed(sampler: Any, batched: bool) -> bool:

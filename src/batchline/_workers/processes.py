@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import math
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -128,11 +129,13 @@ class ProcessPool:
             self._watched[fd] = number
 
     def submit(self, ticket: Ticket) -> None:
-        number = getattr(ticket.task, "worker", None)
+        number: Any = getattr(ticket.task, "worker", None)
         if number is None:
-            count, children = self._crew.count, self._children
-            turns = [turn % count for turn in range(self._turn, self._turn + count)]
-            number = min(turns, key=lambda n: len(children[n].sent) + len(children[n].waiting))
+            count, least = self._crew.count, math.inf
+            for turn in range(self._turn, self._turn + count):
+                child = self._children[turn % count]
+                if (load := len(child.sent) + len(child.waiting)) < least:
+                    number, least = turn % count, load
             self._turn = number + 1
         try:
             self._children[number].waiting.append(_Order(ticket, self._pickle(ticket.task)))
