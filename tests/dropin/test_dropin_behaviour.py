@@ -1,8 +1,10 @@
 """The drop-in's arguments, attributes, exceptions and workers."""
 
+import contextlib
 import copy
+import gc
 import inspect
-import multiprocessing
+import multiprocessing.connection
 import os
 import pickle
 import signal
@@ -322,3 +324,63 @@ def test_pytorchs_warnings_are_given():
 
 def test_the_import_leaves_transformers_alone():
     run_script("import sys; from batchline.torch import DataLoader; assert 'transformers' not in sys.modules")
+
+
+class Counting(data.IterableDataset):
+    def __init__(self, function):
+        self.function = function
+
+    def __iter__(self):
+        return map(self.function, range(1000))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda load: Calls(1000, load), lambda load: data.Subset(Calls(1000, load), range(1000)), Counting],
+    ids=["indexed", "subset", "stream"],
+)
+def test_a_worker_ends_between_samples_and_is_not_killed(make):
+    begun, loaded = multiprocessing.Event(), multiprocessing.RawValue("i", 0)
+
+    def load(index):
+        begun.set()
+        time.sleep(0.01)
+        loaded.value += 1
+        return index
+
+    before = set(multiprocessing.active_children())
+    batches = iter(DataLoader(make(load), 1000, num_workers=1))
+    (worker,) = set(multiprocessing.active_children()) - before
+    ended = os.dup(worker.sentinel)
+    assert begun.wait(60)
+    del batches
+    assert multiprocessing.connection.wait([ended], 60) and loaded.value < 200
+    os.close(ended)
+
+
+def test_an_exception_in_a_subset_names_its_sample():
+    subset = data.Subset(Calls(9, lambda index: 1 // (index - 7)), [8, 7, 6])
+    with pytest.raises(ZeroDivisionError) as caught:
+        list(DataLoader(subset, 3))
+    assert caught.value.__notes__ == ["while loading the sample at index 1"]
+
+
+@seeds
+def test_a_samples_exception_leaves_no_worker_for_the_garbage_collector(seed):
+    pids = []
+    gc.disable()
+    try:
+        with contextlib.suppress(ZeroDivisionError):
+            for batch in DataLoader(Calls(2, lambda index: os.getpid() // (1 - index)), num_workers=1, seed=seed):
+                pids.append(batch.item())
+        assert len(pids) == 1 and not alive(pids[0])
+    finally:
+        gc.enable()
+
+
+@seeds
+def test_closing_ends_the_workers_of_an_unfinished_pass(seed):
+    with DataLoader(Calls(9, lambda index: os.getpid()), num_workers=1, seed=seed) as loader:
+        batches = iter(loader)
+        pid = next(batches).item()
+    assert not alive(pid)

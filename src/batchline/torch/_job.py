@@ -10,15 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils.data import IterDataPipe
-from torch.utils.data._utils.fetch import _IterableDatasetFetcher
 from torch.utils.data._utils.worker import _generate_state
 from torch.utils.data.graph_settings import apply_random_seed
 
 from batchline._context.running import WorkerInfo, running
 from batchline._native.core import mix, swap_allocator
 from batchline._workers.torch_setup import introduce_worker
+from batchline.torch._fetchers import MapFetcher, StreamFetcher
 from batchline.torch._rows import Rows, rows_of
-from batchline.torch._stacking import quickened
 
 
 @dataclass(slots=True, eq=False)
@@ -41,29 +40,6 @@ class Request:
 class NoBatch(enum.Enum):
     STOPPED = enum.auto()  # the dataset raised StopIteration
     LOST = enum.auto()  # this worker replaces one whose place in its stream cannot be found again
-
-
-class _MapFetcher:
-    """As PyTorch's own, but it says in `running.progress` which sample it is in."""
-
-    def __init__(self, dataset: Any, batched: bool, collate_fn: Any, rows: Rows | None) -> None:
-        self._dataset, self._batched, self._rows = dataset, batched, rows
-        self._collate = quickened(collate_fn)
-
-    def fetch(self, indices: Any) -> Any:
-        if self._rows is not None and (batch := self._rows(indices)) is not None:
-            return batch
-        dataset, progress = self._dataset, running.progress
-        if not self._batched:
-            return self._collate(dataset[indices])
-        if getitems := getattr(dataset, "__getitems__", None):
-            return self._collate(getitems(indices))
-        samples = []
-        for place, index in enumerate(indices):
-            progress[0] = place
-            samples.append(dataset[index])
-        progress[0] = -1
-        return self._collate(samples)
 
 
 @dataclass(eq=False)
@@ -103,10 +79,9 @@ class FetchJob:
     def open(self, rows: Rows | None) -> Callable[[Any], Any]:
         """Begin a pass in this process, and return the function from indices to a batch."""
         if self.iterable:
-            collate_fn = quickened(self.collate_fn)
-            self._fetcher = _IterableDatasetFetcher(self.dataset, self.batched, collate_fn, self.drop_last)
+            self._fetcher = StreamFetcher(self.dataset, self.batched, self.collate_fn, self.drop_last)
         else:
-            self._fetcher = _MapFetcher(self.dataset, self.batched, self.collate_fn, rows)
+            self._fetcher = MapFetcher(self.dataset, self.batched, self.collate_fn, rows)
         return self._fetcher.fetch
 
     def _seed_pipe(self, seed: int | None) -> None:
@@ -148,6 +123,8 @@ class FetchJob:
         allocator = swap_allocator(None)
         try:
             for _ in range(count):
+                if running.progress[2]:
+                    raise SystemExit
                 with contextlib.suppress(Exception):
                     self._fetcher.fetch(indices)
                 if self._fetcher.ended:

@@ -105,7 +105,7 @@ class DataLoader(torch.utils.data.DataLoader[Sample]):
         self._epochs.load(self, state)
 
     def close(self) -> None:
-        """End persistent workers, and free the memory that waits for the next pass. That pass starts new ones."""
+        """End all workers, and free the memory that waits for the next pass. That pass starts new ones."""
         self._epochs.close(self)
 
     def __enter__(self) -> Self:

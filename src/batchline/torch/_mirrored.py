@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -22,12 +23,20 @@ from batchline.torch._iterator import Batches, checksum
 from batchline.torch._place import Place, Snapshot, epoch_sampler, generators_of, sampler_epoch, stateful_sampler
 
 
+class _Iterators(weakref.WeakSet[Batches]):
+    """Those that may have workers. A copy of the loader has none."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Iterators, ()
+
+
 class Mirrored:
     """Invariant: the state stands at `_loaded` if there is one, else in `_live` until that has ended."""
 
     def __init__(self, own_sampler: bool) -> None:
         self._own_sampler = own_sampler
         self._staff = Staff()
+        self._iterators = _Iterators()
         self._live: Place | None = None
         self._loaded: Place | None = None
         self._chosen: int | None = None
@@ -96,6 +105,7 @@ class Mirrored:
             if loader.num_workers:
                 loader.check_worker_number_rationality()
             batches = Batches(loader, self._staff, place)
+            self._iterators.add(batches)
         else:
             batches.begin(loader, place)
         if loader.persistent_workers and loader.num_workers:
@@ -157,9 +167,9 @@ class Mirrored:
             self.set_epoch(state.mark.epoch + 1)
 
     def close(self, loader: Any) -> None:
-        if loader._iterator is not None:
-            loader._iterator._shutdown_workers()
-            loader._iterator = None
+        for batches in list(self._iterators):
+            batches._shutdown_workers()
+        loader._iterator = None
         self._staff.close()
         free_idle_memory()
 

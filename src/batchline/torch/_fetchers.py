@@ -1,0 +1,63 @@
+"""From indices to a batch, by PyTorch's rules. Unlike its own fetchers, these let a worker end between samples."""
+
+from typing import Any
+
+from torch.utils.data import Subset
+
+from batchline._context.running import running
+from batchline.torch._rows import Rows
+from batchline.torch._stacking import quickened
+
+
+class MapFetcher:
+    """Says in `running.progress` which sample it is in."""
+
+    def __init__(self, dataset: Any, batched: bool, collate_fn: Any, rows: Rows | None) -> None:
+        self._dataset, self._batched, self._rows = dataset, batched, rows
+        self._collate = quickened(collate_fn)
+
+    def fetch(self, indices: Any) -> Any:
+        if self._rows is not None and (batch := self._rows(indices)) is not None:
+            return batch
+        dataset, progress = self._dataset, running.progress
+        if not self._batched:
+            return self._collate(dataset[indices])
+        while type(dataset) is Subset:  # its `__getitems__` would hide the loop
+            dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
+        if getitems := getattr(dataset, "__getitems__", None):
+            return self._collate(getitems(indices))
+        samples = []
+        for place, index in enumerate(indices):
+            progress[0] = place
+            if progress[2]:
+                raise SystemExit
+            samples.append(dataset[index])
+        progress[0] = -1
+        return self._collate(samples)
+
+
+class StreamFetcher:
+    """One pass over an `IterableDataset`. Of the indices, only their number counts."""
+
+    def __init__(self, dataset: Any, batched: bool, collate_fn: Any, drop_last: bool) -> None:
+        self.ended = False
+        self._samples, self._batched, self._drop_last = iter(dataset), batched, drop_last
+        self._collate = quickened(collate_fn)
+
+    def fetch(self, indices: Any) -> Any:
+        if self.ended:
+            raise StopIteration
+        source, progress = self._samples, running.progress
+        if not self._batched:
+            return self._collate(next(source))
+        samples = []
+        try:
+            for _ in indices:
+                if progress[2]:
+                    raise SystemExit
+                samples.append(next(source))
+        except StopIteration:
+            self.ended = True
+        if not samples or (self._drop_last and self.ended):
+            raise StopIteration
+        return self._collate(samples)
