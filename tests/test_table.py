@@ -182,3 +182,47 @@ def test_a_data_frame_is_read_by_position_without_its_index(tmp_path):
     assert len(bl.Table(frame, "n")) == 3
     with pytest.raises(bl.FormatError, match="column 'mixed'"):
         bl.Table(frame)
+
+
+@pytest.mark.parametrize("new", [pa.ipc.new_file, pa.ipc.new_stream])
+def test_saving_over_an_arrow_file_does_not_change_an_open_table(tmp_path, new):
+    write_arrow(pa.table({"a": [1, 2], "b": [0, 0], "s": ["x", "y"]}), tmp_path / "t.arrow", new)
+    table = bl.Table(tmp_path / "t.arrow", ["s", "a"])
+    write_arrow(pa.table({"a": [3, 4], "b": [0, 0], "s": ["v", "w"]}), tmp_path / "t.arrow", new)
+    assert list(table[1].items()) == [("s", "y"), ("a", 2)]
+
+
+def write_parts(folder, **parts):
+    for key, columns in parts.items():
+        (folder / f"k={key}").mkdir(parents=True)
+        parquet.write_table(pa.table(columns), folder / f"k={key}" / "part.parquet")
+    return folder
+
+
+def test_partitions_keep_their_own_columns_and_types(tmp_path):
+    folder = write_parts(tmp_path, a={"x": np.float32([1])}, b={"x": [0.1], "z": [2.0]})
+    assert [bl.Table(folder, ["x", "k"])[row] for row in (0, 1)] == [{"x": 1, "k": "a"}, {"x": 0.1, "k": "b"}]
+    with pytest.raises(bl.FormatError, match=r"k=b/part.parquet has the columns \['z'\]"):
+        bl.Table(folder)
+    with pytest.raises(ValueError, match=r"k=a/part.parquet has no column 'z'"):
+        bl.Table(folder, "z")
+
+
+def test_partitioned_folders_may_be_listed_or_lie_in_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    write_parts(tmp_path / "one", a={"x": [1]})
+    table = bl.Table(["~/one", write_parts(tmp_path / "two", b={"x": [2]})])
+    assert [table[0], table[1]] == [{"x": 1, "k": "a"}, {"x": 2, "k": "b"}]
+
+
+def test_files_in_subfolders_are_not_passed_over_in_silence(tmp_path):
+    for name in ("more/deep", "_temporary", "parts.parquet"):
+        (tmp_path / name).mkdir(parents=True)
+    parquet.write_table(SMALL, tmp_path / "_temporary" / "t.parquet")
+    parquet.write_table(SMALL, tmp_path / "parts.parquet" / "0.parquet")
+    assert len(bl.Table(tmp_path)) == 3
+    parquet.write_table(SMALL, tmp_path / "more" / "deep" / "t.parquet")
+    with pytest.warns(UserWarning, match="more/deep/t.parquet give a glob"):
+        assert len(bl.Table(tmp_path)) == 3
+    with pytest.raises(bl.EmptyError, match="subfolders are not read"):
+        bl.Table(tmp_path / "more")

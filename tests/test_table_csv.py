@@ -190,3 +190,10 @@ def test_what_pythons_writer_wrote_comes_back(tmp_path_factory, rows, delimiter,
     path = tmp_path_factory.getbasetemp() / "written.csv"
     path.write_bytes(text.getvalue().encode())
     assert list(zip(*columns(bl.Table(path)).values(), strict=True)) == rows
+
+
+@pytest.mark.parametrize("rows", ['"Yes" she said\t1\nNo\t2\n', '1\t"Yes" she said\n2\tNo\n'])
+def test_a_value_that_only_begins_in_quotes_does_not_lose_them(tmp_path, rows):
+    (tmp_path / "t.tsv").write_text("a\tb\n" + rows)
+    with pytest.raises(bl.FormatError, match=r"line 2 .* a quote inside a value is not doubled"):
+        bl.Table(tmp_path / "t.tsv")

@@ -74,9 +74,16 @@ def _split_fast(data: bytes, layout: Layout) -> list[Any] | None:
     # Arrow lets a quote that is never closed swallow the rows after it, or the cut end of the file.
     if data.find(b'"', start) >= 0:
         breaks = (pc.any(pc.match_substring(column, end)).as_py() for column in table.columns for end in "\n\r")
-        if data.count(b'"', start) % 2 or any(breaks):
+        if data.count(b'"', start) % 2 or any(breaks) or _has_text_after_quotes(data, start, layout.delimiter):
             return None
     return table.columns
+
+
+def _has_text_after_quotes(data: bytes, start: int, delimiter: str) -> bool:
+    """Whether there is a value like `"Yes" she said`, which Arrow would read without its quotes."""
+    ends = re.escape(delimiter.encode()) + rb"\r\n"
+    quoted = re.compile(rb'"(?<=[%s]")[^"]*(?:""[^"]*)*" *([^%s]?)' % (ends, ends))
+    return any(quoted.findall(data, start))
 
 
 def _split_carefully(path: str, data: bytes, layout: Layout) -> list[Any]:

@@ -2,14 +2,18 @@
 
 import errno
 import glob
+import itertools
 import os
 import re
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
 from batchline._errors import EmptyError
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+_MOST_SEARCHED = 100  # folders, for the sake of a warning
 
 
 def find_files(paths: Paths, suffixes: tuple[str, ...]) -> list[str]:
@@ -26,10 +30,14 @@ def find_files(paths: Paths, suffixes: tuple[str, ...]) -> list[str]:
 
 def _expand(path: str, suffixes: tuple[str, ...]) -> list[str]:
     if os.path.isdir(path):
-        # Writers keep their bookkeeping and unfinished files under names that start with "." or "_".
-        names = [name for name in os.listdir(path) if name.lower().endswith(suffixes) and name[0] not in "._"]
+        names = [name for name in os.listdir(path) if _is_data(name, suffixes)]
+        deeper = _first_in_subfolders(path, suffixes)
+        advice = f"subfolders are not read, so for files such as {deeper} give a glob with **"
         if not names:
-            raise EmptyError(f"the folder {path} has no file that ends in {', '.join(suffixes)}")
+            hint = f"; {advice}" if deeper else ""
+            raise EmptyError(f"the folder {path} has no file that ends in {', '.join(suffixes)}{hint}")
+        if deeper:
+            warnings.warn(f"only the files directly in {path} are taken: {advice}", stacklevel=4)
         return [os.path.join(path, name) for name in sorted(names, key=_natural)]
     if os.path.exists(path):
         return [path]
@@ -37,6 +45,19 @@ def _expand(path: str, suffixes: tuple[str, ...]) -> list[str]:
         return sorted(matches, key=_natural)
     reason = "Only local files can be read" if "://" in path else "No file has this name or fits this pattern"
     raise FileNotFoundError(errno.ENOENT, reason, path)
+
+
+def _is_data(name: str, suffixes: tuple[str, ...]) -> bool:
+    # Writers keep their bookkeeping and unfinished files under names that start with "." or "_".
+    return name.lower().endswith(suffixes) and name[0] not in "._"
+
+
+def _first_in_subfolders(path: str, suffixes: tuple[str, ...]) -> str | None:
+    for folder, below, names in itertools.islice(os.walk(path), _MOST_SEARCHED):
+        below[:] = sorted(name for name in below if name[0] not in "._" and not _is_data(name, suffixes))
+        if folder != path and (found := [name for name in names if _is_data(name, suffixes)]):
+            return os.path.join(folder, min(found))
+    return None
 
 
 def _natural(name: str) -> tuple[list[Any], str]:

@@ -1,12 +1,13 @@
 """From files and data frames to one Arrow table."""
 
+import contextlib
 import difflib
 import os
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from batchline._errors import FormatError, require
+from batchline._errors import EmptyError, FormatError, require
 from batchline._formats.csv_file import read_csv
 from batchline._formats.find_files import find_files
 
@@ -25,11 +26,7 @@ def read_table(
     """The `wanted` columns, or all, and each file's path and row count. CSV columns in `numbers` must be numbers."""
     if not isinstance(source, str | os.PathLike | list | tuple):
         return _select(_from_memory(source, wanted), wanted, "the table"), []
-    if isinstance(source, str | os.PathLike) and _is_partitioned(source):
-        paths = [os.fspath(source)]
-    else:
-        paths = find_files(source, _PARQUET + _ARROW + _CSV)
-    tables = [_select(_read_file(path, wanted, numbers), wanted, path) for path in paths]
+    paths, tables = zip(*_read_all(source, wanted, numbers), strict=True)
     files = [(path, len(table)) for path, table in zip(paths, tables, strict=True)]
     schema = tables[0].schema
     for path, table in zip(paths[1:], tables[1:], strict=True):
@@ -67,11 +64,53 @@ def _from_series(series: Any, name: str) -> Any:
         raise FormatError(f"column {name!r} has no Arrow type ({error}); convert it, or leave it out") from None
 
 
-def _is_partitioned(source: Any) -> bool:
+def _read_all(source: Any, wanted: Sequence[str] | None, numbers: Collection[str]) -> Iterator[tuple[str, Any]]:
+    """Each file's path, with its `wanted` columns."""
+    listed = source if isinstance(source, list | tuple) else [source]
+    if not listed:
+        raise EmptyError("the list of files is empty")
+    for given in listed:
+        if isinstance(given, str | os.PathLike) and _is_partitioned(folder := os.path.expanduser(given)):
+            yield from _read_partitions(folder, wanted)
+            continue
+        for path in find_files([given], _PARQUET + _ARROW + _CSV):
+            if os.path.isdir(path):  # Spark's "file" is a folder of parts
+                yield from _read_partitions(path, wanted)
+            else:
+                yield path, _select(_read_file(path, wanted, numbers), wanted, path)
+
+
+def _is_partitioned(path: str) -> bool:
     """Whether this is a folder of Parquet files that keeps columns in the names of subfolders, as in year=2024."""
-    if not os.path.isdir(source):
+    if not os.path.isdir(path):
         return False
-    return any("=" in name and os.path.isdir(os.path.join(source, name)) for name in os.listdir(source))
+    return any("=" in name and os.path.isdir(os.path.join(path, name)) for name in os.listdir(path))
+
+
+@contextlib.contextmanager
+def _read_as(kind: str, path: str) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        if isinstance(error, MemoryError):
+            raise
+        raise FormatError(f"{path} is damaged, or is not {kind}: {error}") from None
+
+
+def _read_partitions(folder: str, wanted: Sequence[str] | None) -> Iterator[tuple[str, Any]]:
+    """File by file, since Arrow would silently bring them all to the columns and types of the first."""
+    with _read_as("Parquet", folder):
+        dataset = require("pyarrow.parquet", "table").ParquetDataset(folder, page_checksum_verification=True)
+    if not (fragments := dataset.fragments):
+        raise EmptyError(f"the folder {folder} holds no Parquet file")
+    stored = fragments[0].physical_schema.names
+    from_names = [field for field in dataset.schema if field.name not in stored]
+    for fragment in fragments:
+        with _read_as("Parquet", fragment.path):
+            own = fragment.physical_schema
+            schema = pa.schema([*own, *(field for field in from_names if field.name not in own.names)])
+            table = fragment.to_table(schema=schema, columns=_data_columns(schema, wanted, fragment.path))
+        yield fragment.path, table
 
 
 def _read_file(path: str, wanted: Sequence[str] | None, numbers: Collection[str]) -> Any:
@@ -79,36 +118,33 @@ def _read_file(path: str, wanted: Sequence[str] | None, numbers: Collection[str]
     if os.path.isfile(path):  # and not a pipe, which can be read only once
         with open(path, "rb") as file:
             head = file.read(8)
-    parquet = head.startswith(b"PAR1\x15") or path.lower().endswith(_PARQUET) or os.path.isdir(path)
-    if not (parquet or head.startswith((b"ARROW1\0\0", _STREAM_START)) or path.lower().endswith(_ARROW)):
-        return read_csv(path, wanted, numbers)
-    try:
-        return _read_parquet(path, wanted) if parquet else _read_arrow(path, head)
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        if isinstance(error, MemoryError):
-            raise
-        raise FormatError(f"{path} is damaged, or is not {'Parquet' if parquet else 'Arrow'}: {error}") from None
+    if head.startswith(b"PAR1\x15") or path.lower().endswith(_PARQUET):
+        with _read_as("Parquet", path):
+            return _read_parquet(path, wanted)
+    if head.startswith((b"ARROW1\0\0", _STREAM_START)) or path.lower().endswith(_ARROW):
+        with _read_as("Arrow", path):
+            return _read_arrow(path, head, wanted)
+    return read_csv(path, wanted, numbers)
 
 
 def _read_parquet(path: str, wanted: Sequence[str] | None) -> Any:
-    parquet = require("pyarrow.parquet", "table")
-    if os.path.isdir(path):
-        dataset = parquet.ParquetDataset(path, page_checksum_verification=True)
-        return dataset.read(_data_columns(dataset.schema, wanted, path))
-    with parquet.ParquetFile(path, page_checksum_verification=True) as file:
+    with require("pyarrow.parquet", "table").ParquetFile(path, page_checksum_verification=True) as file:
         return file.read(_data_columns(file.schema_arrow, wanted, path))
 
 
-def _read_arrow(path: str, head: bytes) -> Any:
-    with pa.memory_map(path) as file:
-        data = file.read_buffer()
-    if head.startswith(_STREAM_START):
+def _read_arrow(path: str, head: bytes, wanted: Sequence[str] | None) -> Any:
+    # Not mapped: columns would stay views of the file, and saving over it would change them or end the process.
+    with pa.OSFile(path) as file:
+        is_stream = head.startswith(_STREAM_START)
         # A stream that is cut between two batches would read as a shorter one.
-        if data[max(0, len(data) - 8) :].to_pybytes() != _STREAM_END:
+        if is_stream and file.read_at(8, max(0, file.size() - 8)) != _STREAM_END:
             raise FormatError(f"{path} is cut short: it lacks the mark that ends an Arrow stream")
-        table = pa.ipc.open_stream(data).read_all()
-    else:
-        table = pa.ipc.open_file(data).read_all()
+        reader = pa.ipc.open_stream if is_stream else pa.ipc.open_file
+        file.seek(0)
+        schema = reader(file).schema
+        chosen = [schema.get_field_index(name) for name in _data_columns(schema, wanted, path)]
+        file.seek(0)
+        table = reader(file, options=pa.ipc.IpcReadOptions(included_fields=chosen)).read_all()
     table.validate(full=True)
     return table
 
