@@ -222,3 +222,11 @@ def test_the_writer_takes_tensors(tmp_path):
     inputs = torch.tensor([[1.5, 2]], dtype=torch.bfloat16, requires_grad=True)
     bl.write_batch_file(tmp_path / "batch_0.bin", inputs, torch.tensor([3]))
     assert [part.tolist() for part in bl.BatchFiles(tmp_path)[0]] == [[1.5, 2], 3]
+
+
+def test_the_home_folder_is_expanded_and_whole_is_checked(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    bl.write_batch_file("~/batch_0.bin", [[1], [2]], [0, 1])
+    assert os.listdir(tmp_path) == ["batch_0.bin"] and len(bl.BatchFiles("~")) == 2
+    with pytest.raises(ValueError, match="whole must be"):
+        bl.BatchFiles("~", whole="no")

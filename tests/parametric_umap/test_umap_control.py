@@ -1,4 +1,6 @@
 import signal
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -70,6 +72,43 @@ def test_cancelling_stops_before_another_step(how):
     finally:
         signal.signal(signal.SIGINT, previous)
     assert (model.stop_reason_, steps) == ("cancelled", [0, 100]) and usable(model)
+
+
+INTERRUPTED = """
+import signal, numpy as np, torch
+from batchline.umap import ParametricUMAP, _fitting
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits SIG_IGN
+torch.set_num_threads(1)
+x = np.random.default_rng(0).standard_normal((5000, 8), np.float32)
+
+def fit(callback=None, **changes):
+    model = ParametricUMAP(max_steps=10**9, hidden_sizes=(16,), batch_size=32, **changes).fit(x, callback=callback)
+    print(model.stop_reason_, bool(model.loss_history_), np.array_equal(model.transform(x), model.embedding_))
+
+for warm in (True, False):
+    fit(lambda record: record.step == 100 and print("ready"), pca_warmstart=warm)
+
+def endless_search(*arguments, nearest=_fitting.nearest):
+    print("ready")
+    while True:
+        nearest(*arguments)
+
+_fitting.nearest = endless_search
+fit()
+"""
+
+
+def test_a_real_ctrl_c_leaves_a_usable_model_in_every_stage():
+    with subprocess.Popen([sys.executable, "-uc", INTERRUPTED], stdout=subprocess.PIPE, text=True) as child:
+        try:
+            for trained in (True, True, False):
+                assert child.stdout.readline() == "ready\n"
+                child.send_signal(signal.SIGINT)
+                assert child.stdout.readline() == f"cancelled {trained} True\n"
+            assert child.wait() == 0
+        finally:
+            child.kill()
 
 
 def test_cancel_from_another_thread_cuts_a_cooldown_short():

@@ -171,3 +171,17 @@ def test_transform_refuses_rows_unlike_those_of_the_fit():
     frame = pd.DataFrame(X, columns=NAMES)
     with pytest.raises(ValueError, match="same order"):
         quick().fit(frame).transform(frame[NAMES[::-1]])
+
+
+def test_a_dataset_that_skips_rows_is_refused():
+    class Skipping:
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            if index:
+                raise bl.Skip
+            return X[index]
+
+    with pytest.raises(ValueError, match="every row needs a point"):
+        quick().fit(X).transform(Skipping())

@@ -1,9 +1,7 @@
 """The batch file: two tensors, each a `u32` rank, that many `u32` sizes, and `f32` values, all little-endian."""
 
-import contextlib
 import math
 import os
-import secrets
 import struct
 from typing import Any, NamedTuple
 
@@ -11,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchline._errors import FormatError
+from batchline._storage.atomic import new_file
 
 MOST_AXES = 31  # NumPy 1 allows 32, and a batch of whole files adds one
 _LARGEST_EXACT = 2**24
@@ -79,27 +78,16 @@ def write_batch_file(path: str | os.PathLike[str], inputs: Any, targets: Any) ->
     `inputs` and `targets` are arrays, tensors or nested lists with equally many rows. They are stored as `float32`.
     Wider floats are rounded; complex numbers, integers past 2**24 and floats that would become infinite are refused.
     """
-    path = os.fsdecode(path)
+    path = os.path.expanduser(os.fsdecode(path))
     try:
         tensors = _as_float32(inputs, "inputs"), _as_float32(targets, "targets")
         _check_pair(tensors[0].shape, tensors[1].shape)
     except ValueError as error:
         raise ValueError(f"cannot write {path}: {error}") from None
-    folder, name = os.path.split(path)
-    os.makedirs(folder or ".", exist_ok=True)
-    partial = os.path.join(folder, f".{name}.{secrets.token_hex(4)}.part")
-    try:
-        with open(partial, "xb") as file:
-            for tensor in tensors:
-                file.write(struct.pack(f"<{1 + tensor.ndim}I", tensor.ndim, *tensor.shape))
-                file.write(tensor.reshape(-1).data)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            os.unlink(partial)
-        raise
+    with new_file(path) as file:
+        for tensor in tensors:
+            file.write(struct.pack(f"<{1 + tensor.ndim}I", tensor.ndim, *tensor.shape))
+            file.write(tensor.reshape(-1).data)
 
 
 def _as_float32(values: Any, name: str) -> NDArray[np.float32]:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from batchline._errors import EmptyError, FormatError
+from batchline._errors import EmptyError, FormatError, choice
 from batchline._formats.batch_file import read_layout
 from batchline._formats.file_rows import Field, FileRows
 
@@ -28,8 +28,8 @@ class BatchFiles:
     _user_code = False
 
     def __init__(self, folder: str | os.PathLike[str], whole: bool = False) -> None:
-        self._paths = _find(os.path.abspath(os.fsdecode(folder)))
-        self._whole = whole
+        self._paths = _find(os.path.abspath(os.path.expanduser(os.fsdecode(folder))))
+        self._whole = choice("whole", whole, True, False)
         layouts = [read_layout(path) for path in self._paths]
         fields = []
         for name, tensors in zip(("inputs", "targets"), zip(*layouts, strict=True), strict=True):

@@ -162,7 +162,7 @@ class ParametricUMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
             parameters["random_state"] = None
         names = getattr(self, "feature_names_in_", None)
         fitted = Fitted(self._model, self.embedding_, self.loss_history_, self.stop_reason_)
-        _store.write(os.fsdecode(path), fitted, parameters, None if names is None else list(names))
+        _store.write(os.path.expanduser(os.fsdecode(path)), fitted, parameters, None if names is None else list(names))
 
     @classmethod
     def load(
@@ -170,7 +170,7 @@ class ParametricUMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
     ) -> Self:
         """Read what `save` wrote. A model of your own network needs an `encoder` of the same shape, which is copied."""
         place = checked_device(device)
-        fitted, parameters, names = _store.read(os.fsdecode(path), checked_encoder(encoder))
+        fitted, parameters, names = _store.read(os.path.expanduser(os.fsdecode(path)), checked_encoder(encoder))
         if unknown := sorted(parameters.keys() - set(cls._get_param_names())):
             raise FormatError(f"{path} has the parameters {unknown}: it is from a newer batchline, so upgrade")
         fitted.model.encoder.to(place)

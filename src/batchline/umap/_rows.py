@@ -132,7 +132,9 @@ def _from_frame(frame: Any) -> Any:
 def _from_source(source: Any, selection: Selection) -> Any:
     indices = np.arange(selection.start, selection.stop) if isinstance(selection, slice) else selection
     with DataLoader(Subset(source, indices), len(indices), seed=0, distributed=False) as loader:
-        batch = next(iter(loader))
+        batch = next(iter(loader), None)
+        if batch is None or loader.stats().samples != len(indices):
+            raise ValueError("x raised Skip for some rows, but every row needs a point: leave them out with a Subset")
     return _inputs_of(batch)
 
 

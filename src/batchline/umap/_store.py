@@ -1,11 +1,8 @@
 """A fitted model as one safetensors file. docs/umap.md describes the format."""
 
-import contextlib
 import copy
 import hashlib
 import json
-import os
-import secrets
 from typing import Any
 
 import numpy as np
@@ -14,6 +11,7 @@ import safetensors.torch
 import torch
 
 from batchline._errors import FormatError
+from batchline._storage.atomic import new_file
 from batchline.umap._features import Projection, Scaling
 from batchline.umap._model import Fitted, Model
 from batchline.umap._network import Mlp
@@ -46,7 +44,8 @@ def write(path: str, fitted: Fitted, parameters: dict[str, Any], feature_names: 
     }
     text = json.dumps(description, default=_plain)
     metadata = {"format": FORMAT, "version": str(VERSION), "model": text, "sha256": _digest(text, tensors)}
-    _replace(path, safetensors.torch.save(tensors, metadata))
+    with new_file(path) as file:
+        file.write(safetensors.torch.save(tensors, metadata))
 
 
 def read(path: str, encoder: torch.nn.Module | None) -> tuple[Fitted, dict[str, Any], list[str] | None]:
@@ -124,19 +123,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
     raise TypeError(f"cannot save the parameter value {value!r}: it is not a number, text, list or dict")
-
-
-def _replace(path: str, content: bytes) -> None:
-    folder, name = os.path.split(os.path.realpath(path))
-    os.makedirs(folder, exist_ok=True)
-    partial = os.path.join(folder, f".{name[:100]}.{secrets.token_hex(4)}.part")
-    try:
-        with open(partial, "xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, os.path.join(folder, name))
-    except BaseException:
-        with contextlib.suppress(OSError):
-            os.unlink(partial)
-        raise
