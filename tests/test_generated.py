@@ -88,3 +88,8 @@ def test_a_dataset_that_only_has_iter_starts_afresh_after_each_seed():
 def test_what_cannot_be_seeded_is_refused(make):
     with pytest.raises(TypeError, match="make must"):
         bl.Generated(make, 3)
+
+
+def test_vary_is_checked():
+    with pytest.raises(ValueError, match="vary must be"):
+        bl.Generated(float, 3, vary="no")

@@ -51,3 +51,19 @@ def test_an_item_that_cannot_be_pickled_is_named():
 def test_one_value_is_not_taken_apart(items):
     with pytest.raises(TypeError, match="not one"):
         bl.Packed(items)
+
+
+def test_a_row_of_a_tensor_is_kept_without_the_other_rows():
+    torch = pytest.importorskip("torch")
+    rows = torch.rand(100, 1000)
+    packed = bl.Packed(torch.utils.data.TensorDataset(rows, torch.arange(100)))
+    assert len(pickle.dumps(packed)) < 2 * rows.nbytes
+    assert torch.equal(packed[7][0], rows[7]) and packed[7][1] == 7
+
+
+def test_a_data_frame_is_not_taken_for_its_column_names():
+    pandas = pytest.importorskip("pandas")
+    frame = pandas.DataFrame({"path": ["a", "b"]})
+    assert list(bl.Packed(frame["path"])) == ["a", "b"]
+    with pytest.raises(TypeError, match="use Table"):
+        bl.Packed(frame)

@@ -173,3 +173,8 @@ def test_bad_samples_are_named(samples, error, message):
 def test_bad_arguments_are_named(arguments, error, message):
     with pytest.raises(error, match=message):
         bl.Pad(**arguments)
+
+
+def test_truncating_names_a_sample_that_is_no_sequence():
+    with pytest.raises(TypeError, match="cannot pad sample 1"):
+        bl.Pad(length=1, truncate=True)([[1], {"a": 1, "b": 2}])

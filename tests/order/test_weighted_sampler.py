@@ -107,3 +107,8 @@ def test_the_fingerprint_overlooks_scale_and_last_bits():
 def test_bad_arguments_are_named(arguments, error, message):
     with pytest.raises(error, match=message):
         bl.WeightedRandomSampler(*arguments)
+
+
+def test_masked_weights_are_refused():
+    with pytest.raises(ValueError, match="weights has masked entries"):
+        bl.WeightedRandomSampler(np.ma.array([1, 1], mask=[False, True]))

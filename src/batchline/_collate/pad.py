@@ -61,7 +61,11 @@ class Pad:
         if self._length is not None and longest > self._length:
             if not self._truncate:
                 raise too_long(lengths, self._length, "entries", "raise length, or pass truncate=True")
-            samples = tuple(sample[: self._length] for sample in samples)
+            try:
+                samples = tuple(sample[: self._length] for sample in samples)
+            except (TypeError, KeyError):
+                _check_sequences(samples)
+                raise
             lengths = [min(count, self._length) for count in lengths]
         length = -(-(self._length or longest) // self._multiple_of) * self._multiple_of
 

@@ -23,6 +23,8 @@ def vector(name: str, values: Any) -> NDArray[Any]:
     """A list, array, tensor or column as an array of one axis. It may share the caller's memory."""
     if isinstance(values, Mapping | Set | str | bytes):
         raise TypeError(f"{name} must be a list or an array, not a {type(values).__name__}")
+    if type(values).__name__ == "MaskedArray" and np.ma.is_masked(values):
+        raise ValueError(f"{name} has masked entries, whose hidden values would count: call its filled() first")
     if hasattr(values, "detach"):
         values = values.detach().cpu()
         values = values.double() if values.is_floating_point() else values  # NumPy has no bfloat16

@@ -10,7 +10,7 @@ from typing import Any
 
 from batchline._context.running import epoch, keyed, running
 from batchline._context.seeding import kept_globals, seed_globals
-from batchline._errors import EmptyError, integer
+from batchline._errors import EmptyError, choice, integer
 from batchline._native.core import mix, permute
 
 # Words that part these keys from others of the same seed. They decide which items a stored state resumes with.
@@ -50,7 +50,7 @@ class Generated:
         self._make = make
         self._length = integer("length", length, 0, 2**62)
         self._seed = integer("seed", seed, 0, 2**64 - 1)
-        self._vary = vary
+        self._vary = choice("vary", vary, True, False)
 
     def __len__(self) -> int:
         return self._length

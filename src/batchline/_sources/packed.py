@@ -10,6 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from batchline._collate.tensors import is_plain_tensor
+from batchline._collate.tree import is_tensor
+
 _TEXT, _BYTES, _PICKLE = b"tbp"
 
 
@@ -26,6 +29,8 @@ class Packed(Sequence[Any]):
     def __init__(self, items: Iterable[Any]) -> None:
         if isinstance(items, str | bytes | Mapping):
             raise TypeError(f"Packed takes a list or another iterable of items, not one {type(items).__name__}")
+        if hasattr(type(items), "columns"):
+            raise TypeError(f"Packed would keep the columns of this {type(items).__name__}, not its rows: use Table")
         buffer = io.BytesIO()
         self._kinds = bytearray()
         self._offsets = array("q", [0])
@@ -72,9 +77,19 @@ def _decode(kind: int, data: bytes) -> Any:
     return data if kind == _BYTES else pickle.loads(data)
 
 
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        # A row of a tensor is pickled with all the other rows, unless it is copied first.
+        if is_tensor(value) and is_plain_tensor(value) and value.untyped_storage().nbytes() > value.nbytes:
+            return value.clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        return NotImplemented
+
+
 def _pickled(item: Any, index: int) -> bytes:
+    file = io.BytesIO()
     try:
-        return pickle.dumps(item, pickle.HIGHEST_PROTOCOL)
+        _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(item)
+        return file.getvalue()
     except Exception as error:
         error.add_note(f"Packed could not pickle item {index}, a {type(item).__name__}")
         raise
