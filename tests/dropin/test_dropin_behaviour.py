@@ -12,6 +12,7 @@ import threading
 import time
 
 import pytest
+from datasets_for_tests import Calls
 from support import run_script, same
 
 torch = pytest.importorskip("torch")
@@ -24,19 +25,6 @@ from batchline.torch import DataLoader  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 seeds = pytest.mark.parametrize("seed", [None, 3])
-
-
-class Calls:
-    """Sample i is `function(i)`."""
-
-    def __init__(self, n, function):
-        self.n, self.function = n, function
-
-    def __len__(self):
-        return self.n
-
-    def __getitem__(self, index):
-        return self.function(index)
 
 
 def once(path):
@@ -384,3 +372,10 @@ def test_closing_ends_the_workers_of_an_unfinished_pass(seed):
         batches = iter(loader)
         pid = next(batches).item()
     assert not alive(pid)
+
+
+@seeds
+def test_a_resumed_iterator_has_the_loaders_length(seed):
+    loader = DataLoader(range(9), 2, seed=seed)
+    loader.load_state_dict(loader.state_dict())
+    assert len(iter(loader)) == 5

@@ -1,6 +1,5 @@
 """The epochs and the state of a drop-in that mirrors PyTorch's order and randomness."""
 
-import contextlib
 import copy
 import warnings
 import weakref
@@ -20,7 +19,15 @@ from batchline._native.core import free_idle_memory
 from batchline._order.foreign import nested
 from batchline._workers.staff import Staff
 from batchline.torch._iterator import Batches, checksum
-from batchline.torch._place import Place, Snapshot, epoch_sampler, generators_of, sampler_epoch, stateful_sampler
+from batchline.torch._place import (
+    Place,
+    Snapshot,
+    epoch_sampler,
+    generators_of,
+    length_of,
+    sampler_epoch,
+    stateful_sampler,
+)
 
 
 class _Iterators(weakref.WeakSet[Batches]):
@@ -207,13 +214,7 @@ def _is_complete(loader: Any, place: Place) -> bool:
     if isinstance(loader.dataset, IterableDataset) and loader._IterableDataset_len_called is None:
         return False  # asking would make PyTorch warn where the length is wrong
     with kept_globals():  # a batch sampler may shuffle to count its batches
-        return place.position == _length(loader)
-
-
-def _length(sized: Any) -> int | None:
-    with contextlib.suppress(TypeError, NotImplementedError):
-        return len(sized)
-    return None
+        return place.position == length_of(loader)
 
 
 def _order(loader: Any) -> dict[str, Any]:
@@ -226,7 +227,7 @@ def _order(loader: Any) -> dict[str, Any]:
     if isinstance(loader.dataset, IterableDataset):
         return {**order, "stream": type(loader.dataset).__name__, "num_workers": loader.num_workers}
     sampler = " of ".join(type(part).__name__ for part in nested(loader._index_sampler))
-    return {**order, "length": _length(loader.dataset), "sampler": sampler, "world_size": detect().world_size}
+    return {**order, "length": length_of(loader.dataset), "sampler": sampler, "world_size": detect().world_size}
 
 
 def _parse_place(state: State) -> tuple[Place, Snapshot, bool]:

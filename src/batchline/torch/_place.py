@@ -36,6 +36,13 @@ def sampler_epoch(loader: Any) -> int | None:
     return getattr(epoch_sampler(loader), "epoch", None)
 
 
+def length_of(sized: Any) -> int | None:
+    try:
+        return len(sized)
+    except (TypeError, NotImplementedError):
+        return None
+
+
 def _only_pytorch_draws(loader: Any) -> bool:
     """Whether the order is made by PyTorch's own samplers, which leave `random` and NumPy alone."""
     modules = {type(part).__module__ for part in nested(loader._index_sampler)}

@@ -3,7 +3,7 @@
 import json
 import math
 import warnings
-from collections.abc import Mapping, Sized
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +13,7 @@ from batchline._errors import StateError
 from batchline._loader.loader import DataLoader
 from batchline._loader.state import plain
 from batchline._sources.adapt import as_source, is_indexed
+from batchline.torch._place import length_of
 
 if TYPE_CHECKING:
     from transformers import Trainer as _Base
@@ -145,7 +146,7 @@ class TrainerMixin(_Base):
             self._resume_loader(self._loader, checkpoint)
 
     def _resume_loader(self, loader: _TrainerLoader, checkpoint: str) -> None:
-        steps, window = _length(loader), self.args.gradient_accumulation_steps
+        steps, window = length_of(loader), self.args.gradient_accumulation_steps
         updates = self.state.max_steps if steps is None else math.ceil(steps / window)
         counted_epoch, counted_updates = divmod(self.state.global_step, max(updates, 1))
         shared, own = self._state_files(checkpoint)
@@ -172,10 +173,3 @@ class TrainerMixin(_Base):
                     stacklevel=2,
                 )
         loader.epochs_ahead = epoch - counted_epoch
-
-
-def _length(loader: Sized) -> int | None:
-    try:
-        return len(loader)
-    except TypeError:
-        return None

@@ -1,4 +1,4 @@
-"""A fitted model as one safetensors file. docs/umap.md describes the format."""
+"""A fitted model as one safetensors file. docs/formats.md describes the format."""
 
 import copy
 import hashlib
