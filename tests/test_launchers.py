@@ -2,6 +2,7 @@ import os
 
 import numpy as np
 import pytest
+from support import run_script
 
 import batchline as bl
 from batchline._context.ranks import detect, ranks_on_this_machine
@@ -107,3 +108,20 @@ def test_the_tightest_cgroup_quota_counts(tmp_path, membership, files):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert cores.cgroup_quota(tmp_path, tmp_path / "self") == 1.5
+
+
+def test_jax_gives_the_ranks_also_in_releases_that_lack_is_initialized():
+    output = run_script("""
+        import jax
+        from jax._src.distributed import global_state as state
+        import batchline as bl
+
+        vars(jax.distributed).pop("is_initialized", None)
+        print(next(iter(bl.DataLoader(range(4), 2))))
+        state.client, state.process_id, state.num_processes = object(), 1, 2
+        try:
+            print(next(iter(bl.DataLoader(range(4), 2, distributed=True))))
+        finally:
+            state.client = None
+    """)
+    assert output.stdout.splitlines() == ["[0 1]", "[1 3]"]

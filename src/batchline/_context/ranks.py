@@ -21,8 +21,9 @@ def detect() -> Ranks:
     if distributed is not None and distributed.is_available() and distributed.is_initialized():
         return Ranks(distributed.get_rank(), distributed.get_world_size(), "torch.distributed")
     # jax.process_index() would start JAX's backend, after which jax.distributed.initialize() fails.
-    if (jax := sys.modules.get("jax")) is not None and jax.distributed.is_initialized():
-        state = sys.modules["jax._src.distributed"].global_state
+    # And jax.distributed.is_initialized() is missing up to JAX 0.5.0, which another package may have imported.
+    state = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
+    if state is not None and state.client is not None:
         return Ranks(state.process_id, state.num_processes, "JAX")
     return (
         _from_environment("torchrun", "RANK", "WORLD_SIZE")
