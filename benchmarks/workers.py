@@ -6,6 +6,7 @@ batch. Memory is the proportional set size of the whole process tree, taken in t
 
 import sys
 import time
+from functools import partial
 
 import numpy as np
 import psutil
@@ -50,9 +51,10 @@ def epoch_rate(loader):
     return lambda: len(loader.dataset) / seconds(read)
 
 
-def compare(work, dataset, target):
-    with bl.DataLoader(dataset, 64, True, num_workers=2, output="torch") as ours:
-        runs = {w: epoch_rate(torch.utils.data.DataLoader(dataset, 64, True, num_workers=w)) for w in (0, 2)}
+def compare(work, dataset, target="", workers=2, persistent=False):
+    with bl.DataLoader(dataset, 64, True, num_workers=workers, persistent_workers=persistent, output="torch") as ours:
+        theirs = partial(torch.utils.data.DataLoader, dataset, 64, True)
+        runs = {0: epoch_rate(theirs()), 2: epoch_rate(theirs(num_workers=2, persistent_workers=persistent))}
         found = medians({"ours": epoch_rate(ours), **runs})
     print({name: figure(value) for name, value in found.items()}, file=sys.stderr)
     best = max((0, 2), key=found.get)
@@ -84,7 +86,9 @@ def memory_by_epoch(dataset, **arguments):
 if __name__ == "__main__":
     compare("ready 3 × 224 × 224 `float32` tensors", Ready(3200), "3 ×")
     compare("dicts of a 28 × 28 `float32` array and a label", Small(60_000), "1.5 ×")
-    compare("the same with a tensor for the array", Small(60_000, torch.from_numpy), "1.5 ×")
+    compare("the same, persistent workers on both sides", Small(60_000), persistent=True)
+    compare("the same, ours with no workers", Small(60_000), workers=0)
+    compare("dicts of a 28 × 28 `float32` tensor and a label", Small(60_000, torch.from_numpy), "1.5 ×")
     compare("samples that spend their time in Python", PurePython(3200), "1 ×")
     small = Small(6400)
     found = medians(

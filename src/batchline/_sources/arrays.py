@@ -13,7 +13,7 @@ from batchline._collate.tensors import is_plain_tensor, one_kind, raw_view, to_t
 from batchline._collate.tree import copied, is_tensor
 from batchline._errors import FormatError
 from batchline._native.core import Gather
-from batchline._sources.protocol import runs_user_code
+from batchline._sources.protocol import is_a, runs_user_code
 
 _IN_MEMORY = ("pandas", "polars", "pyarrow", "jax", "jaxlib", "xarray")
 
@@ -132,19 +132,14 @@ def _column(key: Any, value: Any) -> Any:
     elif isinstance(value, Mapping) and value:
         return Arrays._like(value)
     elif type(value).__module__.partition(".")[0] in _IN_MEMORY and hasattr(value, "__array__"):
-        numeric = hasattr(value, "columns") and all(
-            getattr(t, "kind", "O") in "biufc" for t in getattr(value, "dtypes", "?")
-        )
-        value = np.asarray(value, np.result_type(*value.dtypes) if numeric else None)
-    if (
-        hasattr(value, "__len__")
-        and hasattr(value, "__getitem__")
-        and getattr(value, "ndim", 1)
-        and not isinstance(value, bytes | Mapping)
-        and not hasattr(value, "todense")
-    ):
+        # A DataFrame of floats and booleans would come out as objects.
+        kinds = [getattr(dtype, "kind", "O") for dtype in value.dtypes] if is_a(value, "pandas", "DataFrame") else ["O"]
+        value = np.asarray(value, np.result_type(*value.dtypes) if set(kinds) <= set("biufc") else None)
+    scalar = getattr(value, "ndim", None) == 0
+    has_rows = hasattr(value, "__len__") and hasattr(value, "__getitem__") and not scalar
+    if has_rows and not isinstance(value, bytes | Mapping) and not hasattr(value, "todense"):
         return value
-    found = "a single number" if getattr(value, "ndim", 1) == 0 else type(value).__name__
+    found = "a single number" if scalar else type(value).__name__
     raise TypeError(f"array {key!r} must be an array, a tensor, a list or the path of a .npy file, not {found}")
 
 
