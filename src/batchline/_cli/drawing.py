@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchline._cli.fields import as_numbers, is_encoded_picture, is_pillow_image, label_text
-from batchline._cli.output import new_file, printable
+from batchline._cli.output import printable
 from batchline._errors import FormatError, require
+from batchline._storage.atomic import new_file
 from batchline._vision.crops import CenterCrop
 from batchline._vision.inputs import picture, pillow
 

@@ -8,12 +8,13 @@ from typing import Any
 import click
 
 from batchline._cli.checks import raw_samples
-from batchline._cli.output import Report, check_destination, counted, explain, new_file, progress, reports, tell
+from batchline._cli.output import Report, check_destination, counted, explain, progress, reports, tell
 from batchline._cli.source import storage_option
 from batchline._errors import EmptyError, Error
 from batchline._formats.compression import compression
 from batchline._formats.index_file import count_in, make_index, stamp_of
 from batchline._loader.loader import DataLoader
+from batchline._storage.atomic import new_file
 from batchline._storage.places import is_remote, local_path, redact
 from batchline._storage.urls import expand
 

@@ -5,8 +5,8 @@ import functools
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, BinaryIO, TextIO
+from collections.abc import Callable, Sequence
+from typing import Any, TextIO
 
 import click
 from tqdm import tqdm
@@ -102,21 +102,6 @@ def reports(command: Callable[..., int | None]) -> Callable[..., int | None]:
             raise Error(explain(error)) from error
 
     return run
-
-
-@contextlib.contextmanager
-def new_file(path: str) -> Iterator[BinaryIO]:
-    """A file that appears whole or not at all."""
-    folder, name = os.path.split(path)
-    os.makedirs(folder or ".", exist_ok=True)
-    draft = os.path.join(folder, f".{name}.{os.getpid()}.tmp")
-    try:
-        with open(draft, "wb") as file:
-            yield file
-        os.replace(draft, path)
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(draft)
 
 
 def check_destination(option: str, path: str, suffixes: tuple[str, ...], inputs: Sequence[str] = ()) -> None:

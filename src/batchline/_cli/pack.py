@@ -13,11 +13,12 @@ from typing import Any
 
 import click
 
-from batchline._cli.output import Report, counted, new_file, progress, reports, some
+from batchline._cli.output import Report, counted, progress, reports, some
 from batchline._errors import EmptyError, Error, FormatError
 from batchline._formats.shard_writer import _PATTERN, ShardWriter
 from batchline._loader.loader import DataLoader
 from batchline._sources.image_folder import _EXTENSIONS as IMAGE_SUFFIXES
+from batchline._storage.atomic import new_file
 
 _LITTER = ("__macosx", "__pycache__", "thumbs.db", "desktop.ini")
 
