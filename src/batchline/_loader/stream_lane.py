@@ -15,6 +15,7 @@ from batchline._native.core import mix
 from batchline._order.deal import Deal
 from batchline._order.plan import Task, epoch_seed
 from batchline._sources.protocol import hooks
+from batchline._stream.hugging_face import forget_loaded_state, state_is_partial
 from batchline._stream.node import Flow, Node
 from batchline._stream.run import OwnGlobals, Run, RunScope
 from batchline._stream.sources import Source, is_stateful
@@ -76,7 +77,8 @@ class Share:
 
 
 def stateful_source(node: Node) -> Source | None:
-    return node if isinstance(node, Source) and is_stateful(node.data) else None
+    """The stream's source, if it resumes through a state of its own and not by replay."""
+    return node if isinstance(node, Source) and is_stateful(node.data) and not state_is_partial(node.data) else None
 
 
 def sources(node: Node) -> list[Source]:
@@ -132,6 +134,8 @@ class Lane:
         self._reseed(0 if saved is None else saved.position)
         with closing(self._node.flow(self.run)) as items:
             first = list(islice(items, 1))
+            if source is not None and saved is not None:
+                forget_loaded_state(source.data)
             yield from chain(first, items)
         if not first and saved is not None and not self._start:
             # The state is from after the last epoch, and this kind of stream has only now finished that.
