@@ -289,3 +289,20 @@ def test_an_s3_bucket(server):
                 labels(missing)
     finally:
         moto.stop()
+
+
+def test_an_azure_signature_is_passed_on_from_a_list_or_a_glob(server):
+    blob = "<Name>a.tar</Name><Properties><Last-Modified>Mon, 01 Jan 2024 00:00:00 GMT</Last-Modified>"
+    blob += "<Content-Length>1</Content-Length><Content-Type>x</Content-Type></Properties>"
+    server.files["box"] = f"<EnumerationResults><Blobs><Blob>{blob}</Blob></Blobs></EnumerationResults>".encode()
+    server.files["box/a.tar"] = numbered(0, 2)
+    server.files["box/list.json"] = json.dumps({"shardlist": [{"url": "a.tar", "nsamples": 2}]}).encode()
+    options = {"account_name": "me", "endpoint": server.url, "skip_signature": True}
+    for name in ("list.json", "*.tar", ""):
+        assert list(bl.Stream.shards(f"az://box/{name}?sig=x", storage_options=options)) == ["az://box/a.tar?sig=x"]
+
+
+def test_a_key_that_ends_in_a_line_break_is_an_ordinary_error(server):
+    options = {"endpoint": server.url, "access_key_id": "name\n", "secret_access_key": "word"}
+    with pytest.raises(ValueError, match="line break"):
+        bl.Shards("s3://bucket/a.tar", storage_options=options)

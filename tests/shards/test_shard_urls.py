@@ -111,7 +111,29 @@ def test_closing_a_pipe_early_ends_its_command():
         ("pipe:curl -H 'Authorization: Bearer SECRET' -u me:SECRET", "pipe:curl -H 'Authorization: Bearer ***' -u ***"),
         ("pipe:AWS_SECRET_ACCESS_KEY=SECRET get --token SECRET", "pipe:AWS_SECRET_ACCESS_KEY=*** get --token ***"),
         ("what?.tar", "what?.tar"),
+        ("https://me:a/b?c@host/a.tar?sig=x", "https://host/a.tar"),
+        ("https://host:8080/v@2/a.tar", "https://host:8080/v@2/a.tar"),
+        ("http://[::1]:80/v@2/a.tar", "http://[::1]:80/v@2/a.tar"),
+        ("pipe:curl -ume:word host", "pipe:curl -u*** host"),
+        ("pipe:curl -b id=word -H 'Cookie: a=1; b=2' host", "pipe:curl -b *** -H 'Cookie: ***' host"),
+        ("pipe:PASS=word sshpass -p word ssh host cat a.tar", "pipe:PASS=*** sshpass -p *** ssh host cat a.tar"),
     ],
 )
 def test_secrets_are_left_out_of_names(url, shown):
     assert redact(url) == shown
+
+
+@pytest.mark.parametrize(
+    ("url", "options", "message"),
+    [
+        ("s3://id:WO/RD@bucket/a.tar", {"skip_signature": True}, "belong in storage_options"),
+        ("http://me:WO/RD@127.0.0.1/a.tar", None, "must be quoted"),
+        (Path("http://127.0.0.1/a.tar?sig=WORD"), None, "as text"),
+        ("http://127.0.0.1/a.tar", {"headers": {"Authorization": "WORD"}}, "default_headers"),
+        ("http://127.0.0.1/a.tar", "WORD", "must be a dict"),
+    ],
+)
+def test_credentials_that_would_not_be_sent_are_refused_and_not_shown(url, options, message):
+    with pytest.raises((TypeError, ValueError), match=message) as info:
+        bl.Stream.shards(url, storage_options=options)
+    assert "WO" not in str(info.value)

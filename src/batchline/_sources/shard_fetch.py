@@ -13,6 +13,7 @@ from batchline._formats.index_file import Stamp, count_in, make_index, open_inde
 from batchline._storage.cache import Cache, Draft, touch
 from batchline._storage.folders import hashed, save_if_possible
 from batchline._storage.locks import Lock
+from batchline._storage.objects import is_telling
 from batchline._storage.places import is_remote, redact
 from batchline._storage.remote import Download, download
 from batchline._storage.urls import Options
@@ -69,7 +70,7 @@ class Fetcher:
         path = os.path.join(self._cache.root, "index", f"{hashed(url)}.count")
         with contextlib.suppress(FileNotFoundError, NotADirectoryError), open(path, "rb") as file:
             notes = _parse(file.read())
-            if notes and _is_telling(notes["version"]):
+            if notes and is_telling(notes["version"]):
                 if (found := self._open(url, notes["version"])) is None:
                     return notes["count"]
                 found.pieces.close()
@@ -95,7 +96,7 @@ class Fetcher:
         with self._cache.draft(source, redact(url), ahead=room is not None) as draft:
             if room and not old:
                 draft.reserve(_with_index(room))
-            found = self._open(url, old.version if old and _is_telling(old.version) else None)
+            found = self._open(url, old.version if old and is_telling(old.version) else None)
             if found is None:
                 assert old
                 return old
@@ -104,7 +105,7 @@ class Fetcher:
                     old.pin.release()
                     self._cache.discard(os.path.basename(old.pin.path).removesuffix(".tar"))
                 index = _fill(draft, found, redact(url), stop)
-            name = f"{source}-{hashed(found.version if _is_telling(found.version) else str(time.time_ns()))}"
+            name = f"{source}-{hashed(found.version if is_telling(found.version) else str(time.time_ns()))}"
             pin = draft.finish(name, index)
         return Entry(pin, self._cache.path(name, "idx"), draft.size, count_in(index), found.version)
 
@@ -138,11 +139,6 @@ def _read_file(path: str) -> Generator[bytes, None, None]:
     with open(path, "rb", buffering=0) as file:
         while piece := file.read(4 * PIECE):
             yield piece
-
-
-def _is_telling(version: str) -> bool:
-    """False if the server sent neither an ETag nor a date, so that a change could go unseen."""
-    return not version.startswith("\n0.0\n")
 
 
 def _parse(text: bytes) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import operator
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -47,8 +47,6 @@ class Shards:
     ) -> None:
         if not isinstance(decode, bool | str):
             raise TypeError(f'decode must be True, False or an image spec such as "rgb8", not {decode!r}')
-        if not isinstance(storage_options, Mapping | None):
-            raise TypeError(f"storage_options must be a dict, not {type(storage_options).__name__}")
         if isinstance(cache_size, float) and cache_size.is_integer():
             cache_size = int(cache_size)
         cache_size = None if cache_size is None else integer("cache_size, in bytes,", cache_size, 1)

@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
 from batchline._errors import require
-from batchline._storage.places import is_web, redact, scheme
+from batchline._storage.places import is_web, redact, scheme, signature
 
 # obstore's default of 30 s for a whole request would end every large download; a stalled one is ended instead.
 _CLIENT = {
@@ -19,6 +19,7 @@ _CLIENT = {
 }
 # With obstore's own waits, all ten retries can be spent in two seconds.
 _RETRY = {"max_retries": 10, "backoff": {"init_backoff": timedelta(milliseconds=200), "base": 3}}
+WEB_OPTIONS = ("client_options", "retry_config")
 _PIECE = 2**17
 _PLAIN_ADDRESS = re.compile(r"(\w+://[^/?#]+)/((?:\w[\w.-]*/)*\w[\w.-]*)", re.ASCII)
 _SECRET_NAME = re.compile("secret|key|token|password|authorization|cookie|credential", re.IGNORECASE)
@@ -60,7 +61,7 @@ def get(url: str, options: Mapping[str, Any], known: str | None) -> Generator[An
             return
         except obstore.exceptions.NotModifiedError:
             return
-        except Exception as error:
+        except BaseException as error:
             failure = _translate(error, url, options)
         # Raised out here, so that the original, which may hold a signature, is not its context.
         if body is None or type(failure) is not ConnectionError or (failures := failures + 1) > retries:
@@ -77,9 +78,14 @@ def keys(folder: str, options: Mapping[str, Any], deep: bool) -> Generator[Any, 
         for page in pages:
             yield [meta["path"][len(path) :] for meta in page]
         return
-    except Exception as error:
+    except BaseException as error:
         failure = _translate(error, folder, options)
     raise failure
+
+
+def is_telling(version: str) -> bool:
+    """False if the server sent neither an ETag nor a date, so that a change could go unseen."""
+    return not version.startswith("\n0.0\n")
 
 
 def _retry_config(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -102,7 +108,7 @@ def _store(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
         kind, _, place = url.partition("://")
         bucket, _, path = place.partition("/")
         root = f"{kind}://{bucket}"
-        if kind.startswith("a") and "?" in path:  # Azure's shared access signature
+        if signature(url):
             path, _, rest["sas_key"] = path.partition("?")
     # A store holds connections, certificates and credentials, which are slow to get.
     if (store := _stores.get(key := repr((root, client, rest)))) is None:
@@ -118,11 +124,14 @@ def _new_store(root: str, client: dict[str, Any], rest: dict[str, Any]) -> Any:
     return (stores.HTTPStore.from_url if is_web(root) else stores.from_url)(root, client_options=client, **rest)
 
 
-def _translate(error: Exception, url: str, options: Mapping[str, Any]) -> Exception:
+def _translate(error: BaseException, url: str, options: Mapping[str, Any]) -> BaseException:
     """A built-in exception that names the URL and holds no secret."""
-    if isinstance(error, ImportError) or str(error).startswith(redact(url)):
-        return error
     kind, name = type(error).__name__, redact(url)
+    if kind == "PanicException":  # obstore's, which is no `Exception` and so would end a thread or a worker
+        cause = "does a key or token end in a line break?" if "HeaderValue" in str(error) else "obstore has panicked"
+        return ValueError(f"cannot open {name} with these credentials and storage_options: {cause}")
+    if not isinstance(error, Exception) or isinstance(error, ImportError) or str(error).startswith(name):
+        return error
     if kind in ("FileNotFoundError", "NotFoundError"):
         return FileNotFoundError(f"{name} was not found (404)")
     if kind in ("PermissionDeniedError", "UnauthenticatedError"):

@@ -4,12 +4,17 @@ import re
 from urllib.parse import unquote, urlsplit
 
 _WEB = ("http", "https")
-_STORES = ("s3", "s3a", "gs", "az", "azure", "abfs", "abfss")
+_AZURE = ("az", "azure", "abfs", "abfss")
+_STORES = ("s3", "s3a", "gs", *_AZURE)
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 _URL = re.compile(r"""([A-Za-z][A-Za-z0-9+.-]{0,15}://)(?:([^/?\s]*)@)?([^?\s]*)(?:\?[^\s'"]*)?""")
+# Also one that holds a / or ?, as keys in base 64 do. Digits alone after the colon are a port.
+_LOGIN = re.compile(r"""(?<=://)[^/?\s:@\[]*:(?!\d*[/?#])[^\s@'"]*@""")
+_COOKIES = re.compile(r"""(?i)(cookie:\s*)[^'"]+""")
 _SECRET_ARGUMENT = re.compile(
-    r"""(?ix) ( authorization:\s*(?:\w+\s+)? | bearer\s+ | (?:^|\s)(?:-u|--user)[\s=]+['"]?
-              | (?:token|secret|password|key|cookie)\w{0,20}(?:=|:\s*) | --[\w-]{0,20}(?:token|secret|password|key)\s+
+    r"""(?ix) ( authorization:\s*(?:\w+\s+)? | bearer\s+ | (?:^|\s)(?:-u|--user|--cookie)[\s=]+['"]?
+              | \s-u(?=\S+:) | \s-b\s*(?=\S+=) | sshpass\s+-p\s*
+              | (?:token|secret|pass|key|cookie)\w{0,20}(?:=|:\s*) | --[\w-]{0,20}(?:token|secret|password|key)\s+
               ) ['"]? [^\s'"]+"""
 )
 
@@ -36,14 +41,30 @@ def is_remote(url: str) -> bool:
     return True
 
 
+def check_url(url: str) -> None:
+    """Refuse an unknown scheme, and a password that would not be sent."""
+    if is_remote(url) and "@" in url and (login := _LOGIN.match(url, url.index("://") + 3)):
+        if not is_web(url):
+            raise ValueError(f"the keys for {redact(url)} belong in storage_options, and not in the URL")
+        if re.search("[/?#]", login[0]):
+            raise ValueError(f"the password in {redact(url)} must be quoted: urllib.parse.quote(password, safe='')")
+
+
+def signature(url: str) -> str:
+    """An Azure URL's shared access signature, with its "?". It holds for the objects beside it too."""
+    return "".join(url.partition("?")[1:]) if scheme(url) in _AZURE else ""
+
+
 def local_path(url: str) -> str:
     return unquote(urlsplit(url).path) if scheme(url) == "file" else url
 
 
 def redact(text: str) -> str:
     """A URL, command or message without the passwords and query strings of its URLs, which may be signatures."""
+    if "@" in text:
+        text = _LOGIN.sub("", text)
     if is_pipe(text):
-        text = _SECRET_ARGUMENT.sub(r"\1***", text)
+        text = _SECRET_ARGUMENT.sub(r"\1***", _COOKIES.sub(r"\1***", text))
     elif "://" not in text:
         return text
     elif scheme(text):

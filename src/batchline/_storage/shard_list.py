@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from batchline._errors import FormatError
-from batchline._storage.places import is_pipe, is_remote, local_path, redact, scheme
+from batchline._storage.places import is_pipe, is_remote, local_path, redact, scheme, signature
 from batchline._storage.reading import open_stream
 
 MOST_BYTES = 2**29
@@ -102,6 +102,6 @@ def _join(beside: str, name: str, shard_list: str) -> str:
         place = urlsplit(beside)
         name, mark, query = name.partition("?")
         path = posixpath.normpath(posixpath.join(posixpath.dirname(place.path) or "/", name))
-        return f"{place.scheme}://{place.netloc}{path}{mark}{query}"
+        return f"{place.scheme}://{place.netloc}{path}{mark + query or signature(beside)}"
     path = os.path.normpath(os.path.join(os.path.dirname(local_path(beside)), name))
     return f"./{path}" if is_pipe(path) else path

@@ -9,7 +9,8 @@ from typing import Any, TypeAlias
 
 from batchline._errors import EmptyError
 from batchline._storage.braces import expand_braces
-from batchline._storage.places import is_pipe, is_remote, is_web, local_path, redact
+from batchline._storage.objects import WEB_OPTIONS
+from batchline._storage.places import check_url, is_pipe, is_remote, is_web, local_path, redact, signature
 from batchline._storage.remote import list_objects
 from batchline._storage.shard_list import read_shard_list
 
@@ -18,6 +19,7 @@ Options: TypeAlias = Mapping[str, Any] | None
 
 COMPRESSED_SUFFIXES = (".tgz", ".tbz", ".tbz2", ".txz", ".tzst", ".gz", ".bz2", ".xz", ".zst", ".zstd")
 _TAR_NAME = re.compile(r"\.(tar(\.(gz|bz2|xz|zstd?))?|tgz|tbz2?|txz|tzst)$", re.IGNORECASE)
+_URL_AS_PATH = re.compile(r"(https?|s3|gs|az):/[^/]")
 _SEPARATOR = re.compile(r"::(?![0-9a-fA-F:.]*\])")  # but not within an IPv6 address
 
 
@@ -39,8 +41,10 @@ def expand(urls: Urls, storage_options: Options = None) -> list[str]:
 
 def resolve(urls: Urls, storage_options: Options = None) -> Listed:
     """Like `expand`, but keeps the counts."""
-    listed = Listed()
-    for pattern in _patterns(urls):
+    if not isinstance(storage_options, Mapping | None):
+        raise TypeError(f"storage_options must be a dict, not {type(storage_options).__name__}")
+    listed, patterns = Listed(), list(_patterns(urls))
+    for pattern in patterns:
         names = [pattern] if "{" not in pattern or _exists(pattern) else expand_braces(pattern)
         if _TAR_NAME.search(pattern) and not glob.has_magic(pattern):
             listed.urls += names
@@ -55,7 +59,17 @@ def resolve(urls: Urls, storage_options: Options = None) -> Listed:
                     listed.urls.append(url)
     if not listed.urls:
         raise EmptyError("urls names no shard")
+    _check_options_are_used(storage_options or {}, patterns + listed.urls)
     return listed
+
+
+def _check_options_are_used(options: Mapping[str, Any], urls: list[str]) -> None:
+    unused = [name for name in options if name not in WEB_OPTIONS]
+    if unused and all(map(is_web, filter(is_remote, urls))) and any(map(is_web, urls)):
+        raise ValueError(
+            f"web URLs take only {' and '.join(WEB_OPTIONS)} in storage_options, not {unused}; "
+            'headers go in {"client_options": {"default_headers": {…}}}'
+        )
 
 
 def _patterns(urls: Urls) -> Iterator[str]:
@@ -68,11 +82,13 @@ def _patterns(urls: Urls) -> Iterator[str]:
             raise TypeError(f"each of urls must be a path or a URL, not {type(item).__name__}")
         text = os.fsdecode(item)
         if not isinstance(item, str):
+            if mangled := _URL_AS_PATH.match(text):
+                raise ValueError(f"give a {mangled[1]}:// URL as text: a Path has dropped one of its slashes")
             text = _as_path(text)
         for pattern in _SEPARATOR.split(text) if "::" in text and not _exists(text) else [text]:
             if not pattern:
                 raise ValueError("urls holds an empty name")
-            is_remote(pattern)  # refuses an unknown scheme
+            check_url(pattern)
             yield os.path.expanduser(pattern)
 
 
@@ -109,19 +125,21 @@ def _prefer_tars(names: list[str]) -> list[str]:
 
 def _objects(name: str, options: Options) -> list[str]:
     """A folder or glob in an object store. There `?` is no wildcard, as it may open a query."""
+    signed = signature(name)
+    name = name.removesuffix(signed)
     if name.count("/") == 2:
         name += "/"
     if not name.endswith("/") and "*" not in redact(name):
-        return [name]
+        return [name + signed]
 
     folder = name.partition("*")[0].rpartition("/")[0] + "/"
     wildcards = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*"}
     parts = re.split(r"(\*\*/?|\*)", name[len(folder) :] or "*")
     rule = re.compile("".join(wildcards.get(part) or re.escape(part) for part in parts))
     deep = "/" in name[len(folder) :] or "**" in name
-    found = [key for key in list_objects(folder, options, deep) if rule.fullmatch(key)]
+    found = [key for key in list_objects(folder + signed, options, deep) if rule.fullmatch(key)]
     found = [key for key in found if not key.rpartition("/")[2].startswith(".")]
     found = [key for key in found if _TAR_NAME.search(key)] if name.endswith("/") else _prefer_tars(found)
     if not found:
         raise FileNotFoundError(f"no shard matches {redact(name)}")
-    return sorted(folder + key for key in found)
+    return sorted(folder + key + signed for key in found)
