@@ -160,7 +160,7 @@ std::string lay_out(const Listing& listing) {
   for (const auto& [place, sample, header] : entries) {
     if (last_sample[place.field] == sample)
       throw Damage{header, "sample " + shown(listing.key(sample)) + " has the field " +
-                               shown(listing.fields[place.field]) + " twice"};
+                               shown(listing.fields[place.field]) + " twice; after `tar -r` or `tar -u`, unpack and repack"};
     last_sample[place.field] = sample;
     if (sample == rows.size()) rows.push_back({uint32_t(places.size()), listing.key_starts[sample]});
     places.push_back(place);

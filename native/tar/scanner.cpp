@@ -90,7 +90,8 @@ const Member* Scanner::take(const char* bytes) {
     zeros_ += kBlock;
     if (zeros_ > kMaxZeros)
       throw Damage{offset_ - zeros_,
-                   "expected a header or the end, found over 1 MiB of zeros; a part of the file is lost"};
+                   "expected a header or the end, found over 1 MiB of zeros; a part of the file is lost, "
+                   "or it was packed with a blocking factor (tar -b) over 2047"};
     return nullptr;
   }
   if (zeros_ == kBlock) throw Damage{offset_ - kBlock, "expected a header or the end marker, found one block of zeros"};

@@ -47,8 +47,6 @@ class Splitter {
     close_sample(samples);
   }
 
-  uint64_t position() const { return position_; }
-
  private:
   struct Earlier {
     uint64_t offset, size;
@@ -159,8 +157,7 @@ void bind_splitter(nb::module_& module) {
   nb::class_<Splitter>(module, "Splitter")
       .def(nb::init<nb::object, nb::object>(), nb::arg("url"), nb::arg("read_again").none())
       .def("feed", &Splitter::feed)
-      .def("finish", &Splitter::finish)
-      .def_prop_ro("position", &Splitter::position);
+      .def("finish", &Splitter::finish);
 }
 
 }  // namespace bl::tar

@@ -223,3 +223,33 @@ def test_a_sample_that_would_not_read_back_is_refused_and_leaves_no_trace(tmp_pa
 def test_a_pattern_needs_one_number_in_a_local_file_name(pattern):
     with pytest.raises(ValueError, match="pattern"):
         bl.ShardWriter(pattern)
+
+
+def test_undecoded_samples_are_copied_as_they_are(tmp_path):
+    sample = {"__key__": "a", "txt.gz": "text", "bin.gz": b"bytes", "cls": 1}
+    with bl.ShardWriter(tmp_path / "old-%d.tar") as writer:
+        writer.write(sample)
+    with bl.ShardWriter(tmp_path / "new-%d.tar") as writer:
+        for raw in bl.Stream.shards(tmp_path / "old-0.tar").read_tars():
+            writer.write(raw)
+    assert without_urls(bl.Stream.shards(tmp_path / "new-0.tar").read_tars().decode()) == [sample]
+
+
+def test_a_writer_that_is_never_closed_says_what_is_lost(tmp_path):
+    writer = bl.ShardWriter(tmp_path / "out" / "x-%d.tar", max_count=1)
+    writer.write({"cls": 0})
+    writer.write({"cls": 1})
+    with pytest.warns(RuntimeWarning, match=r"never closed, so .*x-1\.tar"):
+        del writer
+    assert [file.name for file in (tmp_path / "out").iterdir()] == ["x-0.tar"]
+
+
+def test_a_field_that_would_not_be_stored_is_refused(tmp_path):
+    with bl.ShardWriter(tmp_path / "x-%d.tar") as writer, pytest.raises(ValueError, match="'__note' cannot be a field"):
+        writer.write({"cls": 0, "__note": "text"})
+
+
+@pytest.mark.parametrize("options", [{"fields": {"jpg", "cls"}}, {"fields": {"y": "cls"}}, {"allow_pickle": "false"}])
+def test_options_that_would_be_misread_are_refused(options):
+    with pytest.raises((TypeError, ValueError), match=next(iter(options))):
+        bl.Shards("a.tar", counts=1, **options)

@@ -122,3 +122,20 @@ def test_shards_over_http_in_the_consumer_and_in_forked_workers(server):
     with pytest.raises(FileNotFoundError, match=r"absent\.tar") as caught:
         list(Stream.shards(f"{url}/absent.tar?token=hush").read_tars())
     assert "hush" not in f"{caught.value} {caught.value.__notes__}"
+
+
+def test_a_field_that_lies_far_from_its_sample_gets_advice_to_repack(tmp_path):
+    with bl.ShardWriter(tmp_path / "x-%d.tar") as writer:
+        writer.write({"jpg": b""})
+    with pytest.raises(bl.FormatError, match="has no field 'cls'") as info:
+        list(bl.Stream.shards(tmp_path / "x-0.tar").read_tars().to_tuple("jpg", "cls"))
+    assert "--sort=name" in info.value.__notes__[0]
+
+
+def test_running_out_of_memory_is_not_skipped_as_a_damaged_field(monkeypatch):
+    def exhausted(data):
+        raise MemoryError
+
+    monkeypatch.setattr("batchline._formats.codecs._codec", lambda *arguments: exhausted)
+    with pytest.raises(MemoryError):
+        list(bl.Stream([{"npy": b""}]).decode(on_error="skip"))

@@ -4,14 +4,15 @@ import functools
 import io
 import json
 import pickle
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
 from functools import partial
 from typing import Any, TypeAlias
 
 from batchline._errors import FormatError, require
+from batchline._errors import choice as one_of
 from batchline._formats import images as image_fields
 from batchline._formats.arrays import MOST_EXPANDED, decode_npy, decode_npz, decode_ten
-from batchline._formats.compression import decompress
+from batchline._formats.compression import GZIP_MAGIC, decompress
 
 Codec: TypeAlias = Callable[[bytes], Any]
 Choice: TypeAlias = tuple[str, ...]
@@ -45,7 +46,7 @@ def _integer(data: bytes) -> int:
 
 
 def _gunzip(codec: Codec | None, data: bytes) -> Any:
-    if not data.startswith(b"\x1f\x8b") and data:
+    if not data.startswith(GZIP_MAGIC) and data:
         raise ValueError(f"expected gzip data, found {len(data)} bytes that start with {data[:12]!r}")
     pieces, size = [], 0
     for piece in decompress(iter([data]), "gzip", "the field"):
@@ -95,7 +96,7 @@ class Decoder:
 
     def __init__(self, images: str | None = None, allow_pickle: bool = False) -> None:
         self.images = None if images is None else image_fields.check_spec(images)
-        self.allow_pickle = allow_pickle
+        self.allow_pickle = bool(one_of("allow_pickle", allow_pickle, True, False))
 
     def codec(self, field: str) -> Codec | None:
         """`None` for a field that stays bytes."""
@@ -108,7 +109,7 @@ class Decoder:
             if isinstance(value, bytes) and (codec := _codec(field, self.images, self.allow_pickle)):
                 try:
                     decoded[field] = codec(value)
-                except ImportError:
+                except (ImportError, MemoryError):  # no fault of the field's, so not to be skipped as one
                     raise
                 except Exception as error:
                     raise FormatError(f"cannot decode the field {field!r} of {place(sample)}: {error}") from error
@@ -123,6 +124,8 @@ def place(sample: Mapping[str, Any]) -> str:
 
 def parse_fields(fields: str | Iterable[str]) -> tuple[Choice, ...]:
     """`("jpg;png", "cls")`, or `"jpg;png cls"`, as `(("jpg", "png"), ("cls",))`."""
+    if isinstance(fields, Mapping | Set):  # a set's order differs from process to process
+        raise TypeError(f'fields must be names in order, such as ("jpg;png", "cls"), not a {type(fields).__name__}')
     given = fields.split() if isinstance(fields, str) else list(fields)
     if not all(isinstance(field, str) for field in given):
         raise TypeError(f'fields must be names such as "cls" or "jpg;png", not {given!r}')
@@ -133,11 +136,17 @@ def parse_fields(fields: str | Iterable[str]) -> tuple[Choice, ...]:
 
 
 def pick(sample: Mapping[str, Any], choice: Choice) -> Any:
-    """The value of the first of these fields that the sample has."""
+    """The value of the first of these fields that a stream's sample has."""
     for field in choice:
         if field in sample:
             return sample[field]
-    raise missing_field(sample, choice, sample)
+    error = missing_field(sample, choice, sample)
+    if "__url__" in sample:  # a stream sees that a sample is scattered only when its key comes back
+        error.add_note(
+            "if the tar has it elsewhere: a stream needs a sample's members to be adjacent. "
+            "Repack with `tar --sort=name -cf new.tar folder`, or read it with batchline.Shards"
+        )
+    raise error
 
 
 def missing_field(sample: Mapping[str, Any], choice: Choice, present: Iterable[str]) -> FormatError:

@@ -11,6 +11,7 @@ from batchline._errors import FormatError, require
 from batchline._native.tar import is_header
 
 PIECE = 2**18
+GZIP_MAGIC = b"\x1f\x8b"
 _ZSTD_BITE = 2**12  # its decompressor takes no limit, and four bytes can stand for 128 KiB
 
 # A child that is forked while a download thread imports a decompressor would wait for that import for ever.
@@ -22,7 +23,7 @@ def compression(start: bytes) -> str | None:
     """How a file is compressed, from its first 512 bytes."""
     if is_header(start):  # a member's name may open like anything
         return None
-    if start.startswith(b"\x1f\x8b"):
+    if start.startswith(GZIP_MAGIC):
         return "gzip"
     if start.startswith(b"BZh") and start[4:10] in (b"1AY&SY", b"\x17rE8P\x90"):
         return "bzip2"

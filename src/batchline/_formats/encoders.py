@@ -12,6 +12,7 @@ from batchline._errors import require
 from batchline._formats import images
 from batchline._formats.arrays import encode_npy, encode_npz, encode_ten
 from batchline._formats.codecs import INTEGERS, PICKLES
+from batchline._formats.compression import GZIP_MAGIC
 
 
 def _plain(value: Any) -> Any:
@@ -52,11 +53,12 @@ _ENCODERS: dict[str, Callable[[Any], bytes]] = {
 
 
 def encode_field(field: str, value: Any) -> bytes:
-    """Bytes are taken as encoded already. A field that ends in .gz is compressed, whatever it holds."""
+    """Bytes are taken as encoded already. A field that ends in .gz is compressed, unless it is given as gzip data."""
     name = field.lower()
     extension = name.removesuffix(".gz").rpartition(".")[2]
     if isinstance(value, bytes | bytearray | memoryview):
-        data = bytes(value)
+        if (data := bytes(value)).startswith(GZIP_MAGIC):
+            return data
     elif extension in _ENCODERS:
         data = _ENCODERS[extension](value)
     elif extension in images.EXTENSIONS:
@@ -65,11 +67,16 @@ def encode_field(field: str, value: Any) -> bytes:
         data = value.encode()
     else:
         raise TypeError(f"it takes bytes or text, not a {type(value).__name__}; try .npy, .json or .cls")
-    return compress_gzip(data) if f".{name}".endswith(".gz") else data
+    return _gzipped(data) if f".{name}".endswith(".gz") else data
 
 
-def compress_gzip(data: bytes) -> bytes:
+def gzip_writer(file: Any) -> gzip.GzipFile:
+    """With no name and no date. The header that `gzip.compress` writes varies with Python."""
+    return gzip.GzipFile("", "wb", 6, file, mtime=0)
+
+
+def _gzipped(data: bytes) -> bytes:
     file = io.BytesIO()
-    with gzip.GzipFile("", "wb", 6, file, mtime=0) as compressor:  # gzip.compress's header varies with Python
+    with gzip_writer(file) as compressor:
         compressor.write(data)
     return file.getvalue()

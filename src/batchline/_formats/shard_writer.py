@@ -2,22 +2,23 @@
 
 import bz2
 import contextlib
-import gzip
 import json
 import lzma
 import os
 import re
 import tarfile
+import warnings
+import weakref
 from collections.abc import Mapping
 from typing import Any, Self
 
 from batchline._errors import integer, require
-from batchline._formats.encoders import encode_field
+from batchline._formats.encoders import encode_field, gzip_writer
 
 _PATTERN = re.compile(r"((?:[^%]|%%)*)%0?\d{0,2}d((?:[^%/]|%%)*)")
 _BLOCK, _RECORD = 512, 10240
 _COMPRESSORS: dict[tuple[str, ...], Any] = {
-    (".gz", ".tgz"): lambda file: gzip.GzipFile("", "wb", 6, file, mtime=0),
+    (".gz", ".tgz"): gzip_writer,
     (".bz2", ".tbz", ".tbz2"): lambda file: bz2.BZ2File(file, "wb"),
     (".xz", ".txz"): lambda file: lzma.LZMAFile(file, "wb"),  # noqa: SIM115
     (".zst", ".zstd", ".tzst"): lambda file: (
@@ -53,6 +54,7 @@ class ShardWriter:
         self._keys: set[str] = set()
         self._size = self._written = 0
         self._closed = False
+        self._reminder: weakref.finalize[Any, Any] | None = None
 
     def write(self, sample: Mapping[str, Any]) -> None:
         """Add a dict of fields. Without a `__key__`, its number is the key. A refused sample leaves no trace."""
@@ -70,6 +72,7 @@ class ShardWriter:
                 self._finish_shard()
             if self._draft is None:
                 self._draft = _Draft(os.path.join(self._folder, self._pattern % len(self._shards)))
+                self._remind_of(self._draft)
             self._draft.write(members)
         except BaseException:
             self._abandon()
@@ -116,7 +119,13 @@ class ShardWriter:
         )
         self._draft, self._keys, self._size = None, set(), 0
 
+    def _remind_of(self, draft: "_Draft | None") -> None:
+        if self._reminder:
+            self._reminder.detach()
+        self._reminder = weakref.finalize(self, draft.warn_if_left) if draft else None
+
     def _abandon(self) -> None:
+        self._remind_of(None)
         draft, self._draft, self._closed = self._draft, None, True
         if draft:
             draft.discard()
@@ -127,6 +136,7 @@ class _Draft:
 
     def __init__(self, path: str) -> None:
         folder, name = os.path.split(path)
+        self._owner = os.getpid()
         self._path, self._hidden = path, os.path.join(folder, f".{name}.{os.getpid()}.tmp")
         compress = next((make for ends, make in _COMPRESSORS.items() if name.lower().endswith(ends)), None)
         self._file = self._sink = open(self._hidden, "wb")  # noqa: SIM115
@@ -147,6 +157,13 @@ class _Draft:
             os.fsync(self._file.fileno())
         os.replace(self._hidden, self._path)
         return self._path
+
+    def warn_if_left(self) -> None:
+        if self._owner == os.getpid():
+            self.discard()
+            advice = "call close(), or use a `with` block"
+            text = f"a ShardWriter was never closed, so {self._path} and the shard list were not written; {advice}"
+            warnings.warn(text, RuntimeWarning, stacklevel=1)
 
     def discard(self) -> None:
         for clean in (self._sink.close, self._file.close, lambda: os.unlink(self._hidden)):
@@ -172,12 +189,18 @@ def _members(key: str, sample: Mapping[str, Any]) -> bytes:
     """The sample as it stands in a tar file."""
     if not all(isinstance(field, str) for field in sample):
         raise TypeError(f"the fields of sample {key!r} must be names such as 'jpg', not {list(sample)}")
-    fields = sorted(field for field in sample if not field.startswith("__"))
+    fields = sorted(field for field in sample if not (field.startswith("__") and field.endswith("__")))
     if not fields or len({field.lower() for field in fields}) < len(fields):
         raise ValueError(f"sample {key!r} needs one or more fields that differ in more than case, not {fields}")
     pieces = []
     for field in fields:
-        if not field or "/" in field or "\0" in field or (key.startswith("__") and field.endswith("__")):
+        if (
+            not field
+            or "/" in field
+            or "\0" in field
+            or field.startswith("__")
+            or (key.startswith("__") and field.endswith("__"))
+        ):
             raise ValueError(f"{field!r} cannot be a field of sample {key!r}")
         try:
             data = encode_field(field, sample[field])

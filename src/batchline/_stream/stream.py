@@ -101,8 +101,7 @@ class Stream:
 
     def decode(self, images: str | None = None, *, allow_pickle: bool = False, on_error: OnError = "raise") -> "Stream":
         """Decode each field by its extension, as `Shards` does; images only under a spec such as "rgb8" or "pil"."""
-        decoder = Decoder(images, _flag("allow_pickle", allow_pickle))
-        return _of(Fields(self._node, "decode", decoder, _on_error(on_error)))
+        return _of(Fields(self._node, "decode", Decoder(images, allow_pickle), _on_error(on_error)))
 
     def to_tuple(self, *fields: str, on_error: OnError = "raise") -> "Stream":
         """Turn each dict into a tuple of these fields. "jpg;png" is the first that is present."""
