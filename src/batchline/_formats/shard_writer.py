@@ -194,13 +194,8 @@ def _members(key: str, sample: Mapping[str, Any]) -> bytes:
         raise ValueError(f"sample {key!r} needs one or more fields that differ in more than case, not {fields}")
     pieces = []
     for field in fields:
-        if (
-            not field
-            or "/" in field
-            or "\0" in field
-            or field.startswith("__")
-            or (key.startswith("__") and field.endswith("__"))
-        ):
+        reserved = field.startswith("__") or (key.startswith("__") and field.endswith("__"))
+        if not field or reserved or "/" in field or "\0" in field:
             raise ValueError(f"{field!r} cannot be a field of sample {key!r}")
         try:
             data = encode_field(field, sample[field])

@@ -21,6 +21,7 @@ _CLIENT = {
 _RETRY = {"max_retries": 10, "backoff": {"init_backoff": timedelta(milliseconds=200), "base": 3}}
 WEB_OPTIONS = ("client_options", "retry_config")
 _PIECE = 2**17
+_NOT_OBSTORES = (GeneratorExit, KeyboardInterrupt, SystemExit, ImportError)
 _PLAIN_ADDRESS = re.compile(r"(\w+://[^/?#]+)/((?:\w[\w.-]*/)*\w[\w.-]*)", re.ASCII)
 _SECRET_NAME = re.compile("secret|key|token|password|authorization|cookie|credential", re.IGNORECASE)
 
@@ -61,6 +62,8 @@ def get(url: str, options: Mapping[str, Any], known: str | None) -> Generator[An
             return
         except obstore.exceptions.NotModifiedError:
             return
+        except _NOT_OBSTORES:
+            raise
         except BaseException as error:
             failure = _translate(error, url, options)
         # Raised out here, so that the original, which may hold a signature, is not its context.
@@ -78,6 +81,8 @@ def keys(folder: str, options: Mapping[str, Any], deep: bool) -> Generator[Any, 
         for page in pages:
             yield [meta["path"][len(path) :] for meta in page]
         return
+    except _NOT_OBSTORES:
+        raise
     except BaseException as error:
         failure = _translate(error, folder, options)
     raise failure
@@ -130,7 +135,7 @@ def _translate(error: BaseException, url: str, options: Mapping[str, Any]) -> Ba
     if kind == "PanicException":  # obstore's, which is no `Exception` and so would end a thread or a worker
         cause = "does a key or token end in a line break?" if "HeaderValue" in str(error) else "obstore has panicked"
         return ValueError(f"cannot open {name} with these credentials and storage_options: {cause}")
-    if not isinstance(error, Exception) or isinstance(error, ImportError) or str(error).startswith(name):
+    if not isinstance(error, Exception) or str(error).startswith(name):
         return error
     if kind in ("FileNotFoundError", "NotFoundError"):
         return FileNotFoundError(f"{name} was not found (404)")
