@@ -1,16 +1,13 @@
-"""Where a stream's items begin: an iterable, or a list of shards."""
+"""Where a stream's items begin: any iterable."""
 
-import os
-from collections.abc import AsyncIterator, Generator, Iterator, Mapping
-from contextlib import closing
+from collections.abc import AsyncIterator, Generator, Iterator
 from typing import Any
 
 import numpy as np
 
 from batchline._errors import EmptyError
-from batchline._storage.places import is_pipe, redact
 from batchline._stream.bridge import pull
-from batchline._stream.node import Flow, Node, Stage, pass_over
+from batchline._stream.node import Flow, Node
 from batchline._stream.run import Run
 
 _PLAIN = (list, tuple, range, dict, np.ndarray)
@@ -87,51 +84,3 @@ class Source(Node):
             "passes give a list, or an object whose __iter__ starts afresh; to read on after a `break`, keep the "
             "result of iter() and loop over that"
         )
-
-
-class ShardUrls(Node):
-    def __init__(self, urls: list[str], storage_options: Mapping[str, Any] | None) -> None:
-        super().__init__()
-        self.urls = urls
-        self.storage_options = None if storage_options is None else dict(storage_options)
-        self.label = f"shards({len(urls)})"  # not their names, since data may move
-
-    def length(self, run: Run) -> int:
-        return len(self.urls)
-
-    def flow(self, run: Run) -> Flow:
-        yield from self.urls
-
-
-class ReadTars(Stage):
-    label = "read_tars"
-
-    def __init__(self, before: Node, on_error: str) -> None:
-        super().__init__(before)
-        self._on_error = on_error
-
-    def length(self, run: Run) -> None:
-        return None
-
-    def flow(self, run: Run) -> Flow:
-        from batchline._formats.tar_stream import read_samples
-        from batchline._storage.reading import open_stream
-
-        lists = [node for node in self.nodes() if isinstance(node, ShardUrls)]
-        listed = {url: node.storage_options for node in lists for url in node.urls}
-        usual = lists[0].storage_options if len(lists) == 1 else None
-        with self.items(run) as items:
-            for item in items:
-                if not isinstance(item, str | os.PathLike):
-                    raise TypeError(f"read_tars() takes paths or URLs, as from Stream.shards, not {item!r:.200}")
-                url = os.fsdecode(item)
-                if is_pipe(url) and url not in listed:  # it may have come from data, so no `on_error` applies
-                    raise ValueError(f"read_tars() runs only commands that were given to Stream.shards: {redact(url)}")
-                try:
-                    with (
-                        open_stream(url, listed.get(url, usual), allow_pipe=True) as reader,
-                        closing(read_samples(reader, url)) as samples,  # type: ignore[type-var]
-                    ):
-                        yield from samples
-                except Exception as error:
-                    pass_over(error, self._on_error, f"in read_tars(), at {redact(url)}", "the rest of a shard")

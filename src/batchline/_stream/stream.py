@@ -12,14 +12,15 @@ from batchline._context.running import running
 from batchline._errors import choice, integer
 from batchline._formats.codecs import Decoder, parse_fields
 from batchline._storage.urls import Urls, expand
-from batchline._stream import order
+from batchline._stream import order, splits
 from batchline._stream.bridge import Bridge
 from batchline._stream.calls import Call, Compose
 from batchline._stream.items import Items, whole_pass
 from batchline._stream.node import Node
 from batchline._stream.run import RunScope, run_here
 from batchline._stream.samples import Batched, Fields, Unbatched, as_tuple, renamed
-from batchline._stream.sources import ReadTars, ShardUrls, Source, is_iterable
+from batchline._stream.sources import Source, is_iterable
+from batchline._stream.tars import ReadTars, ShardUrls
 
 if TYPE_CHECKING:
     from batchline._stream.async_items import AsyncItems
@@ -67,17 +68,17 @@ class Stream:
         """Keep every n-th item, for n ranks, starting at this rank's number."""
         if self._node.by_node:
             raise ValueError("the stream is already split by node, and splitting it again would lose most of it")
-        return _of(order.SplitByNode(self._node))
+        return _of(splits.SplitByNode(self._node))
 
     def split_by_worker(self) -> "Stream":
         """Keep every n-th item, for n workers, starting at this worker's number. A loader runs it in every worker."""
         if self._node.by_worker:
             raise ValueError("the stream is already split by worker, and splitting it again would lose most of it")
-        return _of(order.SplitByWorker(self._node))
+        return _of(splits.SplitByWorker(self._node))
 
     def single_node_only(self) -> "Stream":
         """Fail under several ranks."""
-        return _of(order.SingleNodeOnly(self._node))
+        return _of(splits.SingleNodeOnly(self._node))
 
     def shuffle(self, buffer: int, seed: int | None = None, vary: bool = True) -> "Stream":
         """Shuffle through a buffer of this many items: anew each epoch, or with `vary=False` always alike."""
