@@ -6,7 +6,7 @@ import threading
 from pathlib import Path
 
 import pytest
-from streaming import by_async_for, eventually, flat, write_shards
+from streaming import by_async_for, eventually, flat, stream_threads, write_shards
 from support import same
 
 import batchline as bl
@@ -139,3 +139,32 @@ def test_running_out_of_memory_is_not_skipped_as_a_damaged_field(monkeypatch):
     monkeypatch.setattr("batchline._formats.codecs._codec", lambda *arguments: exhausted)
     with pytest.raises(MemoryError):
         list(bl.Stream([{"npy": b""}]).decode(on_error="skip"))
+
+
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+def test_closing_a_loader_ends_a_command_that_gives_nothing(tmp_path, caplog, on_error):
+    note, before = tmp_path / "pid", stream_threads()
+    stream = bl.Stream.shards([f"pipe:echo $$ >> '{note}'; exec sleep 60"] * 2).read_tars(on_error=on_error)
+    with bl.DataLoader(stream, 2, num_workers=1, timeout=0.1) as loader:
+        batches = iter(loader)
+        with pytest.raises(bl.LoaderTimeout):
+            next(batches)
+        eventually(lambda: note.exists() and note.read_text())
+    eventually(lambda: stream_threads() <= before)
+    with pytest.raises(ProcessLookupError):
+        os.kill(int(note.read_text()), 0)
+    assert not caplog.records
+
+
+def test_a_dataset_may_keep_one_pass_over_commands_for_many_epochs(tmp_path):
+    labels = bl.Stream.shards([f"pipe:cat '{path}'" for path in write_shards(tmp_path)]).read_tars().decode()
+
+    class Continued:
+        items = None
+
+        def __iter__(self):
+            self.items = self.items or iter(labels)
+            return (next(self.items)["cls"] for _ in range(8))
+
+    with bl.DataLoader(Continued(), 8) as loader:
+        assert [label for _ in range(3) for batch in loader for label in batch] == list(range(24))

@@ -309,3 +309,8 @@ def test_a_stream_can_be_pickled():
 def test_a_bad_argument_fails_at_once(build, message):
     with pytest.raises((TypeError, ValueError), match=message):
         build(Stream([1]))
+
+
+def test_a_set_has_one_order_in_every_process():
+    assert list(bl.Stream(set("streaming"))) == sorted("streaming")
+    assert list(bl.Stream({"b", 1, "a"})) == ["a", "b", 1]

@@ -28,6 +28,12 @@ def open_stream(url: str, storage_options: Mapping[str, Any] | None = None, *, a
     return open(local_path(url), "rb")
 
 
+def interrupt(reader: BinaryIO) -> None:
+    """From any thread: end the command behind a reader, if there is one, so that a read stops waiting for it."""
+    if isinstance(command := getattr(reader, "raw", None), _Command):
+        command.kill()
+
+
 class _Pieces(io.RawIOBase):
     def __init__(self, pieces: Generator[Any, None, None]) -> None:
         self._pieces = pieces
@@ -78,11 +84,14 @@ class _Command(io.RawIOBase):
             raise OSError(f"the command {redact(self._url)} {ending}")
         return count
 
+    def kill(self) -> None:
+        if self._owner == os.getpid() and self._process.returncode is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+
     def close(self) -> None:
         if not self.closed and hasattr(self, "_output"):
-            if self._owner == os.getpid() and self._process.returncode is None:
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(self._process.pid, signal.SIGKILL)
+            self.kill()
             self._output.close()
             self._process.wait()
         super().close()

@@ -4,7 +4,7 @@ import contextlib
 import queue
 import threading
 import types
-from collections.abc import AsyncIterable, Awaitable, Callable, Coroutine, Generator
+from collections.abc import AsyncIterable, Awaitable, Callable, Coroutine, Generator, Iterator
 from concurrent.futures import CancelledError, Future
 from typing import TYPE_CHECKING, Any
 
@@ -48,6 +48,23 @@ class Bridge:
         except RuntimeError:  # the loop is closed
             future.cancel()
         return future
+
+    @contextlib.contextmanager
+    def interrupting(self, interrupt: Callable[[], object]) -> Iterator[None]:
+        """Within it, `close` calls `interrupt`, to end a wait that is no future's."""
+        future: Future[Any] = Future()
+        future.add_done_callback(lambda _: interrupt())
+        self._futures.add(future)
+        try:
+            if self._closed:
+                raise Cancelled
+            yield
+        except Exception:
+            if future.cancelled():
+                raise Cancelled from None
+            raise
+        finally:
+            self._futures.discard(future)
 
     def call(self, function: Callable[[], object]) -> None:
         """Have the loop call a function, unless it is closed."""

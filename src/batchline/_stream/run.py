@@ -27,6 +27,7 @@ class Run:
     sharers: int = 1  # the ranks among which the items will still be divided
     presplit: bool = False  # whether the sources give each rank its own items
     lap: int = 0  # tells the repeats of a stage apart, and the parts of a mixture
+    nested: bool = False  # whether the user's code holds the iterator, and so may keep it past the bridge's end
     seeded: bool = False  # whether the user's code is given global generators of its own
     ahead: int = 1  # how many items an async source is asked for at a time
     # Where workers are judged together: for each `check_empty` reached, its message, or `None` once it saw an item.

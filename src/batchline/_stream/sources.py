@@ -1,6 +1,6 @@
 """Where a stream's items begin: any iterable."""
 
-from collections.abc import AsyncIterator, Generator, Iterator
+from collections.abc import AsyncIterator, Generator, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,14 @@ def _made_for_epochs(data: Any) -> bool:
     """Such an iterator may be endless, or rewound by a hook. If it is spent, its next pass is empty, which shows."""
     is_dataset = any(kind.__name__ == "IterableDataset" for kind in type(data).__mro__)
     return is_dataset or is_stateful(data) or any(callable(getattr(data, name, None)) for name in ("seed", "set_epoch"))
+
+
+def _in_order(items: Iterable[Any]) -> list[Any]:
+    """A set's own order differs from process to process, and ranks must agree."""
+    try:
+        return sorted(items)
+    except TypeError:
+        return sorted(items, key=repr)
 
 
 class Source(Node):
@@ -76,6 +84,8 @@ class Source(Node):
         data = self.data
         if self.awaits:
             return pull(data, run.bridge, run.ahead)
+        if isinstance(data, set | frozenset):
+            return iter(_in_order(data))
         return iter(data) if is_iterable(data) else (data[index] for index in range(len(data)))
 
     def _spent(self) -> EmptyError:

@@ -147,7 +147,7 @@ class Stream:
 
     def __iter__(self) -> Items:
         if isinstance(scope := running.scope, RunScope):
-            return Items(self._node.flow(scope.run))
+            return Items(self._node.flow(replace(scope.run, nested=True)))
         return Items(whole_pass(self._node, run_here(self._next_epoch(), Bridge())))
 
     def __aiter__(self) -> "AsyncItems":

@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import closing, nullcontext
+from functools import partial
 from typing import Any
 
 from batchline._storage.places import is_pipe, redact
@@ -36,7 +37,7 @@ class ReadTars(Stage):
 
     def flow(self, run: Run) -> Flow:
         from batchline._formats.tar_stream import read_samples
-        from batchline._storage.reading import open_stream
+        from batchline._storage.reading import interrupt, open_stream
 
         lists = [node for node in self.nodes() if isinstance(node, ShardUrls)]
         listed = {url: node.storage_options for node in lists for url in node.urls}
@@ -51,6 +52,7 @@ class ReadTars(Stage):
                 try:
                     with (
                         open_stream(url, listed.get(url, usual), allow_pipe=True) as reader,
+                        nullcontext() if run.nested else run.bridge.interrupting(partial(interrupt, reader)),
                         closing(read_samples(reader, url)) as samples,  # type: ignore[type-var]
                     ):
                         yield from samples
