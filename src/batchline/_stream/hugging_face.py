@@ -9,7 +9,7 @@ def _is_theirs(data: Any) -> bool:
 
 def state_is_partial(data: Any) -> bool:
     """The state leaves out what a shuffle buffer holds, and in a worker it does not load at all."""
-    pending = [getattr(data, "_ex_iterable", None)] if _is_theirs(data) else []
+    pending: list[Any] = [getattr(data, "_ex_iterable", None)] if _is_theirs(data) else []
     while pending:
         if type(stage := pending.pop()).__name__ == "BufferShuffledExamplesIterable":
             return True
