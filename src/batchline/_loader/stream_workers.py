@@ -235,10 +235,7 @@ class _Rota:
     def note(self, turn: Turn, reply: Reply | Ended | Failure) -> bool:
         """Take in a reply, and tell whether it was a step."""
         if isinstance(reply, Failure):  # of the stream or the worker, and not of a sample
-            try:
-                raise reply.error
-            finally:
-                del reply
+            raise reply.take()
         if isinstance(reply, Ended):
             self.live.pop(turn.worker, None)
             for check, complaint in reply.checks.items():
