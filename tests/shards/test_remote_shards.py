@@ -306,3 +306,11 @@ def test_a_key_that_ends_in_a_line_break_is_an_ordinary_error(server):
     options = {"endpoint": server.url, "access_key_id": "name\n", "secret_access_key": "word"}
     with pytest.raises(ValueError, match="line break"):
         bl.Shards("s3://bucket/a.tar", storage_options=options)
+
+
+def test_a_password_in_a_web_url_is_sent_and_only_for_that_url(server):
+    publish(server, 2, 2)
+    server.files["list.json"] = json.dumps({"shardlist": [{"url": "s0.tar", "nsamples": 2}]}).encode()
+    shards = bl.Shards([server.url.replace("//", "//me:p%2Fw@") + "/list.json", f"{server.url}/s1.tar"], counts=2)
+    assert [shards[i]["__url__"] for i in (0, 2)] == [f"{server.url}/s0.tar", f"{server.url}/s1.tar"]
+    assert server.logins == ["Basic bWU6cC93", "Basic bWU6cC93", None]

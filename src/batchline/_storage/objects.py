@@ -1,12 +1,13 @@
 """Requests to web servers and object stores, through obstore. Each is a generator, so that `relay` can run it."""
 
+import base64
 import random
 import re
 import time
 from collections.abc import Generator, Mapping
 from datetime import timedelta
 from typing import Any
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import parse_qsl, unquote_to_bytes, urlsplit
 
 from batchline._errors import require
 from batchline._storage.places import is_web, redact, scheme, signature
@@ -104,6 +105,7 @@ def _store(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
         # The other options are for buckets, which one shard list may name beside web addresses.
         rest = {"retry_config": rest["retry_config"]}
         client = {"allow_http": scheme(url) == "http", **client}
+        url, client = _with_login(url, client)
         if (plain := _PLAIN_ADDRESS.fullmatch(url)) is None:  # a store would drop its query, or quote its path anew
             return _new_store(url, client, rest), ""
         root, path = plain.groups()
@@ -121,6 +123,16 @@ def _store(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
             _stores.clear()
         store = _stores[key] = (_new_store(root, client, rest), rest)  # `rest` keeps the addresses in `key` taken
     return store[0], path
+
+
+def _with_login(url: str, client: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """Move the user and password of a web URL, which obstore would not send, into a header."""
+    login, found, _ = urlsplit(url).netloc.rpartition("@")
+    if not found:
+        return url, client
+    secret = base64.b64encode(unquote_to_bytes(login if ":" in login else f"{login}:")).decode()
+    headers = {name.lower(): value for name, value in client.get("default_headers", {}).items()}
+    return url.replace(f"{login}@", "", 1), client | {"default_headers": headers | {"authorization": f"Basic {secret}"}}
 
 
 def _new_store(root: str, client: dict[str, Any], rest: dict[str, Any]) -> Any:
