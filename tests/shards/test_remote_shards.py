@@ -62,7 +62,8 @@ def test_ranks_that_share_a_cache_download_each_shard_once(server):
 
 def test_a_forked_process_downloads_after_its_parent_has(server):
     result = run_script(f"""
-        import os, pytest, batchline as bl
+        import os, warnings, pytest, batchline as bl
+        warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning)  # from Python 3.12 on
         shards = bl.Shards([{publish(server, 3, 2)!r}, "{server.url}/gone.tar"], ["cls"], counts=2)
         shards[0]
         if not os.fork():
