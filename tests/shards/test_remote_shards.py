@@ -276,13 +276,14 @@ def test_an_s3_bucket(server):
             client.put_object(Bucket="box", Key=key, Body=numbered(3 * number, 3))
         options = {"endpoint": endpoint, "access_key_id": "id", "secret_access_key": "secret"}
 
-        def labels(urls):
+        def labels(urls, options=options):
             shards = bl.Shards(urls, ["cls"], storage_options=options)
             return sorted(label for (batch,) in bl.DataLoader(shards, 4, shuffle=True) for label in batch)
 
         assert labels("s3://box/a b/{0,1}.tar") == labels("s3://box/a b/") == labels("s3://box/*/*") == list(range(6))
         assert labels("s3://box/**/*.tar") == list(range(9))
-        assert labels(client.generate_presigned_url("get_object", {"Bucket": "box", "Key": "a b/1.tar"})) == [3, 4, 5]
+        presigned = client.generate_presigned_url("get_object", {"Bucket": "box", "Key": "a b/1.tar"})
+        assert labels(presigned, None) == [3, 4, 5]
         client.put_object(Bucket="box", Key="a b/0.tar", Body=numbered(7, 1))
         assert labels("s3://box/a b/0.tar") == [7]
         for missing in ("s3://box/gone.tar", "s3://box/gone/*.tar"):
