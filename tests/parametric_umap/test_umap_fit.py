@@ -18,6 +18,7 @@ from batchline.umap import ParametricUMAP
 
 X, LABELS = blobs()
 NEW, NEW_LABELS = blobs(60, seed=1)
+ENOUGH = 200  # steps: after fewer, the PCA that a fit starts from may still be its best result
 
 
 def test_the_defaults_separate_unseen_digits():
@@ -46,7 +47,7 @@ def test_the_defaults_separate_unseen_digits():
     ids=str,
 )
 def test_it_learns_under(changes):
-    model = quick(max_steps=60, **changes).fit(X)
+    model = quick(max_steps=ENOUGH, **changes).fit(X)
     assert model.embedding_.shape == (200, model.n_components) and model.embedding_.dtype == np.float32
     assert model.best_loss_ < model.loss_history_[0]
     assert accuracy(model, LABELS, NEW, NEW_LABELS) > 0.9
@@ -54,7 +55,10 @@ def test_it_learns_under(changes):
 
 
 def test_every_setting_of_the_training_counts():
-    base = quick().fit_transform(X)
+    def points(**changes):
+        return quick(max_steps=ENOUGH, **changes).fit_transform(X)
+
+    base = points()
     changes = {
         "n_neighbors": 5,
         "min_dist": 0.5,
@@ -67,8 +71,8 @@ def test_every_setting_of_the_training_counts():
         "batch_size": 16,
         "random_state": 1,
     }
-    assert [name for name, value in changes.items() if np.allclose(quick(**{name: value}).fit_transform(X), base)] == []
-    np.testing.assert_array_equal(quick(spread=4, min_dist=0.4).fit_transform(X), 4 * base)
+    assert [name for name, value in changes.items() if np.allclose(points(**{name: value}), base)] == []
+    np.testing.assert_array_equal(points(spread=4, min_dist=0.4), 4 * base)
 
 
 @pytest.mark.parametrize("encoder", [None, image_encoder()], ids=["mlp", "dropout"])

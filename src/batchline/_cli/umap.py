@@ -1,7 +1,7 @@
 """`batchline umap`."""
 
+import codecs
 import csv
-import io
 import math
 import os
 import sys
@@ -124,7 +124,6 @@ def _write_points(path: str, points: NDArray[Any], labels: list[Any] | None) -> 
             np.save(file, points)
             return
         heading = [f"umap{axis}" for axis in range(points.shape[1])]
-        with io.TextIOWrapper(file, "utf-8", "backslashreplace", newline="") as text:
-            table = csv.writer(text, lineterminator="\n")
-            table.writerow(heading if labels is None else [*heading, "label"])
-            table.writerows(points if labels is None else ([*p, v] for p, v in zip(points, labels, strict=True)))
+        table = csv.writer(codecs.getwriter("utf-8")(file, "backslashreplace"), lineterminator="\n")
+        table.writerow(heading if labels is None else [*heading, "label"])
+        table.writerows(points if labels is None else ([*p, v] for p, v in zip(points, labels, strict=True)))
