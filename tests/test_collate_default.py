@@ -1,5 +1,6 @@
 import collections
 import dataclasses
+import math
 import types
 
 import ml_dtypes
@@ -7,9 +8,13 @@ import numpy as np
 import pytest
 import torch
 from datasets_for_tests import Calls
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from support import same
 
 import batchline as bl
+from batchline._native.core import stack_tensors
+from batchline.torch import DataLoader as DropIn
 
 Pair = collections.namedtuple("Pair", "x y")
 
@@ -92,6 +97,44 @@ def test_any_mapping_keeps_its_type_and_the_samples_are_left_alone(make):
 def test_a_mismatch_names_the_field_the_samples_and_both_sides(samples, message):
     with pytest.raises(ValueError, match=message):
         bl.collate(samples)
+
+
+ODD_TENSORS = {
+    "like": lambda t: t,
+    "offset": lambda t: torch.stack([t + 1, t])[1],
+    "strided": lambda t: torch.stack([t, t + 1], -1)[..., 0],
+    "expanded": lambda t: t.new_ones(()).expand(t.shape),
+    "wider": lambda t: t.double(),
+    "as wide": lambda t: t.to(torch.int32),
+    "negated": lambda t: torch.complex(t.float(), t.float() + 1).conj().imag,
+    "gradient": lambda t: t.float().requires_grad_(),
+    "parameter": lambda t: torch.nn.Parameter(t, requires_grad=False),
+}
+
+
+@settings(max_examples=400)
+@given(
+    shape=st.lists(st.integers(0, 3), max_size=3),
+    dtype=st.sampled_from([torch.float32, torch.bfloat16, torch.uint8, torch.int64, torch.bool]),
+    kinds=st.lists(st.sampled_from(["like"] * 9 + list(ODD_TENSORS)), min_size=1, max_size=4),
+)
+def test_tensors_are_stacked_as_torch_stacks_them(shape, dtype, kinds):
+    values = torch.arange(len(kinds) * math.prod(shape)).reshape(len(kinds), *shape).to(dtype)
+    tensors = [ODD_TENSORS[kind](row) for kind, row in zip(kinds, values, strict=True)]
+    expected = torch.stack(tensors)
+    for found in (bl.collate(tensors), next(iter(DropIn(tensors, len(tensors))))):
+        assert (found.dtype, found.requires_grad) == (expected.dtype, expected.requires_grad)
+        assert torch.equal(found, expected)
+
+
+def test_only_plain_tensors_are_stacked_natively():
+    out, row = torch.zeros(2, 2, 3), torch.ones(2, 3)
+    for odd in (row.to_sparse(), row.to("meta"), row.reshape(3, 2), row[None], row.numpy(), row.int()):
+        assert not stack_tensors([row, odd], out) and not out.any()
+    assert not stack_tensors([row] * 3, out)
+    assert stack_tensors([row, row], out) and out.all()
+    conjugate = torch.tensor([1j]).conj()
+    assert bl.collate([conjugate]).tolist() == [[-1j]]
 
 
 def test_integers_are_never_rounded():

@@ -80,6 +80,28 @@ def test_numpy_is_seeded_alike_where_its_memory_cannot_be_reached(monkeypatch):
     assert same(list(bl.DataLoader(Noisy(), 3, seed=0)), expected)
 
 
+@pytest.mark.parametrize("reachable", [True, False])
+@pytest.mark.parametrize("drawn", [0, 1, 2, 623, 624, 625])
+def test_a_mark_brings_the_generators_back_as_often_as_it_is_used(drawn, reachable, monkeypatch):
+    def draw(count):
+        return [(random.gauss(0, 1), np.random.randn(), torch.randn(1).item()) for _ in range(count)]
+
+    def begin():
+        random.seed(1), np.random.seed(1), torch.manual_seed(1), draw(drawn)
+
+    assert seeding._python_memory() is not None
+    if not reachable:
+        monkeypatch.setattr(seeding, "_twister_words", lambda bits: None)
+        monkeypatch.setattr(seeding, "_python_memory", lambda: None)
+    begin()
+    expected = draw(401)
+    begin()
+    restore = seeding.mark_globals()
+    for _ in range(3):
+        assert draw(401) == expected
+        restore()
+
+
 def test_threads_seed_no_globals():
     random.seed(0)
     found = next(iter(bl.DataLoader(Calls(1, lambda _: random.random()), num_workers=1, backend="threads")))

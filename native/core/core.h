@@ -11,6 +11,7 @@
 #include <numpy/arrayobject.h>
 
 #include <cstdint>
+#include <vector>
 
 namespace nb = nanobind;
 
@@ -44,6 +45,9 @@ struct Integers {
 // An uninitialised, C-contiguous array in batch memory.
 nb::object empty(int ndim, const npy_intp* shape, PyArray_Descr* dtype);
 
+// Copies `bytes` from each source, one after another. Whatever owns the sources must outlive the call.
+void copy_rows(char* out, const std::vector<const char*>& sources, size_t bytes);
+
 // The arrays stacked in batch memory, or None unless all are plain, contiguous and alike.
 nb::object stack(nb::handle sequence);
 
@@ -53,5 +57,6 @@ void bind_memory(nb::module_& m);
 void bind_gather(nb::module_& m);
 void bind_gatherers(nb::module_& m);
 void bind_stack(nb::module_& m);
+void bind_tensors(nb::module_& m);
 
 }  // namespace bl

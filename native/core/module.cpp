@@ -21,5 +21,6 @@ NB_MODULE(core, m) {
   bl::bind_gather(m);
   bl::bind_gatherers(m);
   bl::bind_stack(m);
+  bl::bind_tensors(m);
   bl::bind_flat(m);
 }

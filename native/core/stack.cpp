@@ -19,6 +19,12 @@ bool plain(PyObject* object) {
 
 }  // namespace
 
+void copy_rows(char* out, const std::vector<const char*>& sources, size_t bytes) {
+  const size_t count = sources.size(), ahead = rows_ahead(bytes);
+  NoGil nogil(bytes * count >= kWorthReleasing);
+  for (size_t i = 0; i < count; ++i) copy_row(out + i * bytes, sources[i], sources[std::min(i + ahead, count - 1)], bytes);
+}
+
 nb::object stack(nb::handle sequence) {
   // The tuple keeps the arrays alive while the GIL is released.
   const nb::object arrays = checked(PySequence_Tuple(sequence.ptr()));
@@ -42,12 +48,7 @@ nb::object stack(nb::handle sequence) {
   std::copy_n(PyArray_DIMS(first), PyArray_NDIM(first), shape + 1);
   const size_t bytes = size_t(PyArray_NBYTES(first));
   nb::object result = empty(PyArray_NDIM(first) + 1, shape, dtype);
-  char* out = PyArray_BYTES(array_of(result));
-  {
-    NoGil nogil(bytes * count >= kWorthReleasing);
-    const size_t ahead = rows_ahead(bytes);
-    for (size_t i = 0; i < count; ++i) copy_row(out + i * bytes, sources[i], sources[std::min(i + ahead, count - 1)], bytes);
-  }
+  copy_rows(PyArray_BYTES(array_of(result)), sources, bytes);
   return result;
 }
 

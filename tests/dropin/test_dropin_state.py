@@ -16,7 +16,7 @@ from dropin_data import Indexed, Streamed, indices, noise, seed_all  # noqa: E40
 from torch.utils import data  # noqa: E402
 
 import batchline as bl  # noqa: E402
-from batchline._context.seeding import get_globals, set_globals  # noqa: E402
+from batchline._context.seeding import get_globals, mark_globals  # noqa: E402
 from batchline.torch import DataLoader  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -76,16 +76,16 @@ def train(loader, epochs=2):
             loader.sampler.set_epoch(epoch)
         for batch in loader:
             seen.append((batch, noise()))
-            checkpoints.append((len(seen), through_json(loader.state_dict()), get_globals()))
-        checkpoints.append((len(seen), through_json(loader.state_dict()), get_globals()))
+            checkpoints.append((len(seen), through_json(loader.state_dict()), mark_globals()))
+        checkpoints.append((len(seen), through_json(loader.state_dict()), mark_globals()))
     return seen, checkpoints
 
 
-def resumed(make, state, generators):
+def resumed(make, state, restore_generators):
     seed_all(99)
     loader = make()
     loader.load_state_dict(state)
-    set_globals(generators)
+    restore_generators()
     return train(loader)[0]
 
 
@@ -192,13 +192,13 @@ def test_lightnings_calls_after_an_epochs_last_batch_give_a_whole_epoch(order, s
     tell(loader, 0)
     for _ in range(len(loader)):
         next(batches)  # Lightning never asks for the end
-    state, generators = loader.state_dict(), get_globals()
+    state, restore_generators = loader.state_dict(), mark_globals()
     tell(loader, 1)
     expected = indices(loader)
 
     loader = make()
     loader.load_state_dict(state)
-    set_globals(generators)
+    restore_generators()
     batches = iter(loader)
     tell(loader, 1)
     assert indices(batches) == expected and len(expected) == 4

@@ -1,13 +1,13 @@
 """The default collation."""
 
 from collections.abc import Callable, Mapping, Sequence
-from operator import attrgetter, itemgetter
+from operator import itemgetter
 from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
-from batchline._collate.tensors import empty_tensor, is_plain_tensor, one_kind, to_tensor, torch_module
+from batchline._collate.tensors import empty_tensor, is_plain_tensor, one_kind, stack_into, to_tensor, torch_module
 from batchline._collate.tree import check_depth, fields, is_tensor, rebuild
 from batchline._native.core import collate_flat, empty, stack
 
@@ -147,13 +147,9 @@ def _stack_tensors(path: Path, values: Sequence[Any]) -> Any:
     torch = torch_module()
     first = values[0]
     if is_tensor(first) and is_plain_tensor(first):
-        # With `out`, torch would cast other types down in silence. It refuses other shapes and gradients itself.
-        dtype = first.dtype
-        try:
-            if len(set(map(attrgetter("dtype"), values))) == 1:
-                return torch.stack(tuple(values), out=empty_tensor((len(values), *first.shape), dtype))
-        except (AttributeError, RuntimeError, TypeError):
-            pass
+        batch = empty_tensor((len(values), *first.shape), first.dtype)
+        if stack_into(batch, values):
+            return batch
     if not all(map(_stackable, values)):
         _mismatch(path, values, "kind", _type_name, lambda value: not _stackable(value))
     tensors = [value if is_tensor(value) else to_tensor(np.asarray(value)) for value in values]

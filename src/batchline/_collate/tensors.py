@@ -1,7 +1,9 @@
 """NumPy arrays as PyTorch tensors and back, sharing memory, also for the types that only one of them has."""
 
+import contextlib
 import functools
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,10 +11,11 @@ from numpy.typing import NDArray
 
 from batchline._collate.tree import is_tensor, leaves, map_leaves
 from batchline._errors import require
-from batchline._native.core import empty
+from batchline._native.core import empty, stack_tensors
 
 NUMPY_VALUES = (np.ndarray, np.number, np.bool_)
 _COMMON = frozenset(map(np.dtype, ("f4", "f8", "i8", "i4", "u1")))
+_SMALL_TENSOR = 64 << 10  # bytes: PyTorch copies larger ones on several threads
 
 
 @functools.cache
@@ -95,6 +98,18 @@ def is_plain_tensor(tensor: Any) -> bool:
         and tensor.layout is torch.strided
         and not (tensor.requires_grad or tensor.is_quantized or tensor.is_nested)
     )
+
+
+def stack_into(out: Any, tensors: Sequence[Any]) -> bool:
+    """Do what `torch.stack` does and say so, if the tensors are like the rows of `out`, and need no gradient."""
+    if out.nbytes <= _SMALL_TENSOR * len(tensors) and stack_tensors(tensors, out):
+        return True
+    torch, dtype = torch_module(), out.dtype
+    # With `out`, torch would cast other types down in silence. It refuses other shapes and gradients itself.
+    if all(type(tensor) is torch.Tensor and tensor.dtype is dtype for tensor in tensors):
+        with contextlib.suppress(RuntimeError):
+            return torch.stack(tuple(tensors), out=out) is out
+    return False
 
 
 def one_kind(batch: Any) -> Any:

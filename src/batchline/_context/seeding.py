@@ -4,7 +4,7 @@ import ctypes
 import functools
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,7 +16,10 @@ from batchline._native.core import mix, mix_each
 _PYTHON, _NUMPY, _TORCH = 3, 4, 5
 _TWISTER_PAIRS = np.arange(312)
 
+_PYTHON_GENERATOR: Any = vars(random)["_inst"]
+
 GlobalState = tuple[Any, Any, Any]
+Restore = Callable[[], None]
 
 
 def default_generator() -> Any:
@@ -45,21 +48,67 @@ def _seed_numpy(key: int) -> None:
 
 
 def get_globals() -> GlobalState:
+    """In the forms that the three libraries define, for a state that is to be saved."""
     generator = default_generator()
-    return random.getstate(), _numpy_state(), None if generator is None else generator.get_state()
+    return random.getstate(), np.random.get_state(legacy=False), None if generator is None else generator.get_state()
 
 
-def _numpy_state() -> Any:
-    """As `numpy.random.get_state()`, which with `set_state` takes longer than loading a small batch."""
-    words = _twister_words(np.random.mtrand.get_bit_generator())
-    if words is None:
-        return np.random.get_state(legacy=False)
-    *key, position = words.tolist()
+def mark_globals() -> Restore:
+    """A function that puts all three back as they are now.
+
+    The libraries' own methods make a Python integer of each word, which takes longer than loading a small batch. So
+    the twisters' memory is copied, wherever it is found to lie as expected.
+    """
+    python, numpy, generator = _mark_python(), _mark_numpy(), default_generator()
+    pytorch = None if generator is None else generator.get_state()
+
+    def restore() -> None:
+        python()
+        numpy()
+        if generator is not None:
+            generator.set_state(pytorch)
+
+    return restore
+
+
+def _mark_python() -> Restore:
+    if (memory := _python_memory()) is None:
+        return functools.partial(random.setstate, random.getstate())
+    kept, waiting = bytes(memory), _PYTHON_GENERATOR.gauss_next
+
+    def restore() -> None:
+        memory[:], _PYTHON_GENERATOR.gauss_next = kept, waiting
+
+    return restore
+
+
+@functools.cache
+def _python_memory() -> memoryview | None:
+    """The position and 624 words of `random`'s twister, if they lie where they should."""
+    if sys.implementation.name != "cpython" or random.Random.__basicsize__ < object.__basicsize__ + 4 * 625:
+        return None
+    cells = (ctypes.c_uint32 * 625).from_address(id(_PYTHON_GENERATOR) + object.__basicsize__)
+    *words, position = random.getstate()[1]
+    return memoryview(cells).cast("B") if list(cells) == [position, *words] else None
+
+
+def _mark_numpy() -> Restore:
+    bits = np.random.mtrand.get_bit_generator()
+    if (words := _twister_words(bits)) is None:
+        return functools.partial(np.random.set_state, np.random.get_state(legacy=False))
+    kept = words.copy()
     # Normal values are made in pairs. If one was waiting, drawing it leaves the twister where it is.
     waiting = np.random.standard_normal()
-    state: Any = ("MT19937", key, position, int(words[-1] == position), waiting)
-    np.random.set_state(state)
-    return state
+    state: Any = ("MT19937", kept[:-1].tolist(), int(kept[-1]), 1, waiting) if words[-1] == kept[-1] else None
+
+    def restore() -> None:
+        words[:] = kept
+        np.random.mtrand.set_bit_generator(bits)  # forgets a waiting normal value
+        if state is not None:
+            np.random.set_state(state)
+
+    restore()
+    return restore
 
 
 @functools.lru_cache(1)
@@ -72,18 +121,11 @@ def _twister_words(bits: Any) -> Any:
     return words if words.tolist() == [*state["key"].tolist(), state["pos"]] else None
 
 
-def set_globals(state: GlobalState) -> None:
-    random.setstate(state[0])
-    np.random.set_state(state[1])
-    if state[2] is not None:
-        default_generator().set_state(state[2])
-
-
 @contextmanager
 def kept_globals() -> Iterator[None]:
     """Leave the global generators as they were found."""
-    state = get_globals()
+    restore = mark_globals()
     try:
         yield
     finally:
-        set_globals(state)
+        restore()

@@ -9,7 +9,7 @@ from batchline._collate.fieldwise import as_collate, as_transform, defers, funct
 from batchline._collate.tensors import one_kind
 from batchline._collate.tree import copied
 from batchline._context.running import Scope, WorkerInfo, running
-from batchline._context.seeding import get_globals, seed_globals, set_globals
+from batchline._context.seeding import mark_globals, seed_globals
 from batchline._errors import Skip
 from batchline._native.core import mix, swap_allocator
 from batchline._order.plan import Task
@@ -117,13 +117,13 @@ class BatchJob:
         """The batch of `source[i]` for the task's indices."""
         outer = running.scope
         unseeded_torch = self._seeded and "torch" not in sys.modules
-        kept = get_globals() if self._seeded and not self._own_process else None
+        restore = mark_globals() if self._seeded and not self._own_process else None
         try:
             loaded = _Loading(self, source, task).run()
         finally:
             running.scope = outer
-            if kept is not None:
-                set_globals(kept)
+            if restore is not None:
+                restore()
         # If a sample was the first to import PyTorch, it found that unseeded.
         again = unseeded_torch and "torch" in sys.modules and source is self.dataset
         return self.load(source, task) if again else loaded

@@ -27,6 +27,9 @@ def swap_allocator(allocator: _Allocator | None) -> _Allocator | None:
 def stack(arrays: Sequence[Any], /) -> NDArray[Any] | None:
     """The arrays stacked in batch memory, or `None` unless all are plain, contiguous and alike."""
 
+def stack_tensors(tensors: Sequence[Any], out: Any, /) -> bool:
+    """Fill the tensor `out`, unless its rows and the tensors are not all plain, contiguous and alike."""
+
 class Gather:
     """Picks the same rows from each of several arrays. The indices are checked."""
 

@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 
 from batchline._context.seeding import (
-    GlobalState,
+    Restore,
     default_generator,
-    get_globals,
     kept_globals,
+    mark_globals,
     seed_globals,
-    set_globals,
 )
 from batchline._native.core import mix
 
@@ -50,7 +49,7 @@ class Replay:
     def __init__(self, sampler: Iterable[Any], seed: int, batched: bool) -> None:
         self._sampler, self._seed, self._batched = sampler, seed, batched
         self._iterator: Iterator[Any] | None = None
-        self._globals: GlobalState | None = None
+        self._resume_globals: Restore | None = None
         owned = {id(g): g for part in nested(sampler) if hasattr(g := getattr(part, "generator", None), "manual_seed")}
         self._generators: list[Any] = list(owned.values())
         self._generator_states: list[Any] = []
@@ -89,19 +88,19 @@ class Replay:
         # A generator that the sampler owns would carry one epoch into the next, which no state could repeat.
         theirs = [generator.get_state() for generator in self._generators]
         with kept_globals():
-            if self._globals is None:
+            if self._resume_globals is None:
                 own_seeds = [generator.initial_seed() for generator in self._generators]
                 seed_globals(mix(self._seed, _GLOBALS))
                 for generator, own in zip(self._generators, own_seeds, strict=True):
                     if generator is not default_generator():
                         generator.manual_seed(mix(self._seed, _GENERATOR, own))
             else:
-                set_globals(self._globals)
+                self._resume_globals()
                 self._set_generators(self._generator_states)
             try:
                 yield
             finally:
-                self._globals = get_globals()
+                self._resume_globals = mark_globals()
                 self._generator_states = [generator.get_state() for generator in self._generators]
                 self._set_generators(theirs)
 

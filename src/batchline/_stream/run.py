@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from batchline._context.ranks import detect
 from batchline._context.running import Scope, running
-from batchline._context.seeding import GlobalState, get_globals, seed_globals, set_globals
+from batchline._context.seeding import Restore, mark_globals, seed_globals
 from batchline._native.core import mix, mix_each
 from batchline._stream.bridge import Bridge
 
@@ -75,18 +75,18 @@ class OwnGlobals:
 
     def __init__(self, key: int | None) -> None:
         self._key = key
-        self._inner: GlobalState | None = None
-        self._outer: GlobalState | None = None
+        self._inner: Restore | None = None
+        self._outer: Restore | None = None
 
     def __enter__(self) -> None:
         if self._key is not None:
-            self._outer = get_globals()
+            self._outer = mark_globals()
             if self._inner is None:
                 seed_globals(self._key)
             else:
-                set_globals(self._inner)
+                self._inner()
 
     def __exit__(self, *exception: object) -> None:
         if self._outer is not None:
-            self._inner = get_globals()
-            set_globals(self._outer)
+            self._inner = mark_globals()
+            self._outer()

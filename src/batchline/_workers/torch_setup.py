@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from batchline._collate.tensors import empty_tensor, is_plain_tensor
+from batchline._collate.tensors import empty_tensor, is_plain_tensor, stack_into
 from batchline._context.running import WorkerInfo
 
 
@@ -28,4 +28,4 @@ def _stack(batch: Any, *, collate_fn_map: Any = None) -> Any:
     if first.is_nested or first.layout is not torch.strided:
         return collate.collate_tensor_fn(batch, collate_fn_map=collate_fn_map)  # for its refusal
     out = empty_tensor((len(batch), *first.shape), first.dtype) if is_plain_tensor(first) else None
-    return torch.stack(batch, 0, out=out)
+    return out if out is not None and stack_into(out, batch) else torch.stack(batch, 0, out=out)

@@ -80,10 +80,6 @@ class Snapshot(NamedTuple):
 
     def as_dict(self) -> dict[str, Any]:
         python, numpy, pytorch = self.globals
-        if isinstance(numpy, tuple):
-            kind, key, position, has_gauss, gauss = numpy
-            numpy = {"bit_generator": kind, "state": {"key": key, "pos": position}}
-            numpy.update(has_gauss=has_gauss, gauss=gauss)
         return {
             "random": plain(python),
             "numpy": plain(numpy),

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import default_collate
 from torch.utils.data._utils import collate
 
-from batchline._collate.tensors import empty_tensor, is_plain_tensor
+from batchline._collate.tensors import empty_tensor, is_plain_tensor, stack_into
 from batchline._native.core import stack
 
 # From this many bytes on, a new batch costs page faults that a reused one does not.
@@ -44,8 +44,8 @@ def _stack_arrays(batch: Any, *, collate_fn_map: Any = None) -> Any:
 
 def _stack_tensors(batch: Any, *, collate_fn_map: Any = None) -> Any:
     first = batch[0]
-    if is_plain_tensor(first) and first.nbytes * len(batch) >= _WORTH_REUSING and first.is_contiguous():
-        dtype = first.dtype
-        if all(type(other) is torch.Tensor and other.dtype is dtype and not other.requires_grad for other in batch):
-            return torch.stack(batch, 0, out=empty_tensor((len(batch), *first.shape), dtype))
+    if is_plain_tensor(first) and first.is_contiguous():
+        shape, large = (len(batch), *first.shape), first.nbytes * len(batch) >= _WORTH_REUSING
+        if stack_into(out := empty_tensor(shape, first.dtype) if large else first.new_empty(shape), batch):
+            return out
     return collate.collate_tensor_fn(batch, collate_fn_map=collate_fn_map)
