@@ -45,7 +45,7 @@ def main():
         colour = "#2f6fb3" if times >= 1 else "#c4622d"
         parts += [text(16, y + 14, label), text(220, y + 14, f"vs {peer}", colour="#59636e")]
         parts.append(f'<path d="M{LEFT} {y + 9}H{end:.0f}" stroke="{colour}" stroke-width="16"/>')
-        parts.append(text(max(end, LEFT) + 6, y + 14, f"{times:.0f} ×" if times >= 10 else f"{times:.1f} ×"))
+        parts.append(text(max(end, LEFT) + 6, y + 14, f"{times:.{(times < 10) + (times < 2)}f} ×"))
     size = f'width="840" height="{bottom + 28}"'
     head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
     (DOCS / "benchmarks.svg").write_text("\n".join([head, f'<rect {size} fill="#fff"/>', *parts, "</svg>\n"]))

@@ -1,6 +1,6 @@
 """`batchline.torch.DataLoader` beside `torch.utils.data.DataLoader`, given the same dataset and arguments.
 
-Each run is one whole shuffled epoch, with the start of its workers, and the consumer does nothing with a batch. In
+Each run is whole shuffled epochs, with the start of their workers, and the consumer does nothing with a batch. In
 the training rows it trains a 784-128-10 network for an epoch after the same `torch.manual_seed`, and the two lists of
 losses must be equal. Pass words to run only the rows that contain one of them.
 """
@@ -68,11 +68,11 @@ def wanted(work):
     return not sys.argv[1:] or any(word in work for word in sys.argv[1:])
 
 
-def compare(work, dataset, samples, target="1 ×", seed=None, **arguments):
+def compare(work, dataset, samples, target="1 ×", seed=None, epochs=1, **arguments):
     if wanted(work):
         arguments["shuffle"] = not isinstance(dataset, data.IterableDataset)
         loaders = {"ours": DataLoader(dataset, seed=seed, **arguments), "peer": data.DataLoader(dataset, **arguments)}
-        rates = medians({name: rate(loader, samples) for name, loader in loaders.items()})
+        rates = medians({name: rate(loader, samples, epochs) for name, loader in loaders.items()})
         ours, peer = f"{figure(rates['ours'])} samples/s", f"PyTorch {figure(rates['peer'])}"
         row(f"Drop-in, {work}", ours, peer, rates["ours"] / rates["peer"], target)
 
@@ -138,7 +138,7 @@ def main():
     words = [(f"word {n}", n) for n in range(5_000)]
     compare("a list of (text, label), batch 1, no workers", words, 5_000)
     compare("a list of (text, label), batch 1, 2 workers", words[:1_000], 1_000, num_workers=2)
-    compare("a short epoch of 8 batches, no workers", words[:256], 256, batch_size=32)
+    compare("a short epoch of 8 batches, no workers", words[:256], 256, epochs=300, batch_size=32)
     compare("a short epoch of 8 batches, 2 workers", words[:256], 256, batch_size=32, num_workers=2)
     compare("JPEGs decoded by Pillow, batch 16, 2 workers", Photos(photos()[:128]), 128, batch_size=16, num_workers=2)
 

@@ -1,8 +1,8 @@
 """BatchFiles, Tokens and Table beside Arrays on the same bytes, and Packed beside a plain list.
 
-Speed is samples per second over whole shuffled epochs with no workers, the files being in the page cache; the ratio
-is Arrays' speed over the source's, so lower is better. Each source runs at one size and at ten times that size.
-Memory is the process's private memory (Linux only), which leaves out the page cache.
+Speed is samples per second over whole shuffled epochs with no workers, the files being in the page cache. Each source
+runs at one size and at ten times that size. Memory is the process's private memory (Linux only), which leaves out
+the page cache.
 
     python benchmarks/sources.py [batch_files] [tokens] [table] [csv] [packed]
 """
@@ -49,7 +49,7 @@ def compare(work, make, arrays, batch_size):
     epochs = max(1, 2000 * batch_size // len(source))
     speed = medians({name: rate(loader, len(source), epochs) for name, loader in loaders.items()})
     ours, peer = f"{figure(speed['ours'])} /s; {cost}", f"Arrays: {figure(speed['peer'])} /s"
-    row(f"{work}, batches of {batch_size}", ours, peer, speed["peer"] / speed["ours"], "within 2 ×")
+    row(f"{work}, batches of {batch_size}", ours, peer, speed["ours"] / speed["peer"], "0.5 ×")
 
 
 def compare_batch_files(work, folder, x, y, per_file):
@@ -95,7 +95,7 @@ def csv(folder):
         runs = {"ours": bl.Table, "peer": pyarrow.csv.read_csv}
         took = medians({name: lambda f=f, path=path: seconds(lambda: f(path)) for name, f in runs.items()}, 3)
         ours, peer = f"{figure(took['ours'])} s", f"pyarrow.csv: {figure(took['peer'])} s"
-        row(f"Table, opening a CSV file of {figure(rows)} rows of 9 columns", ours, peer, took["ours"] / took["peer"])
+        row(f"Table, opening a CSV file of {figure(rows)} rows of 9 columns", ours, peer, took["peer"] / took["ours"])
 
 
 def worker_id(_samples):

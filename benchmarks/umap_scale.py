@@ -3,8 +3,7 @@
 The larger set is Fashion-MNIST's 60,000 images and nine copies, moved by up to two pixels, in a memory-mapped `.npy`
 file of `uint8`. Each size is fitted once with default settings in a fresh process. Memory is the most that the process
 held beyond what it had before the fit, sampled every 10 ms, without the mapped file's pages, which the system can drop.
-A step's time is the median over the judged stretches of the warm start, and of the edge stage. Linux only; this takes
-about two minutes.
+A step's time is the median over the judged stretches of the warm start, and of the edge stage. Linux only.
 """
 
 import concurrent.futures

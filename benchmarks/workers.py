@@ -89,6 +89,7 @@ if __name__ == "__main__":
     compare("the same, persistent workers on both sides", Small(60_000), persistent=True)
     compare("the same, ours with no workers", Small(60_000), workers=0)
     compare("dicts of a 28 × 28 `float32` tensor and a label", Small(60_000, torch.from_numpy), "1.5 ×")
+    compare("the same, ours with no workers", Small(60_000, torch.from_numpy), workers=0)
     compare("samples that spend their time in Python", PurePython(3200), "1 ×")
     small = Small(6400)
     found = medians(
