@@ -42,11 +42,17 @@ def main():
     images = (images / 16).astype(np.float32)
     training, held_out = bl.random_split((images, labels), [0.8, 0.2])
 
+    start = time.perf_counter()
+    plain = bl.DataLoader(training, 64, shuffle=True, seed=0)
+    samples = sum(len(y) for _ in range(10 * EPOCHS) for _, y in plain)
+    print(f"loading alone: {samples / (time.perf_counter() - start):,.0f} samples/s")
+
     unbroken, unbroken_digest = np.zeros((64, 10), np.float32), hashlib.sha256()
     start = time.perf_counter()
     with make_loader(training, workers=0) as loader:
         train(unbroken, loader, unbroken_digest)
-    print(f"unbroken run, no workers: {loader.stats().samples / (time.perf_counter() - start):,.0f} samples/s")
+    speed = loader.stats().samples / (time.perf_counter() - start)
+    print(f"unbroken run, no workers, with training and a Python transform of each sample: {speed:,.0f} samples/s")
 
     weights, digest = np.zeros((64, 10), np.float32), hashlib.sha256()
     with make_loader(training, workers=1) as loader:
