@@ -9,6 +9,7 @@ from datasets_for_tests import Calls, fails_at
 from support import run_script, same
 
 import batchline as bl
+from batchline._device import transfer
 
 cuda = pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a CUDA device")
 no_cuda = pytest.mark.skipif(torch.cuda.device_count() > 0, reason="needs a machine with no CUDA device")
@@ -66,6 +67,22 @@ def test_pinned_buffers_are_reused_but_not_while_held(workers):
         addresses.add(batch.data_ptr())
         kept = batch if kept is None else kept
     assert len(addresses) < 12 and same(kept, torch.from_numpy(data[:2]))
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3), (1001,), (7, 5, 3), (1, 2, 99), (2, 2, 2, 2, 2)])
+@pytest.mark.parametrize("cores", [2, 12, 64])
+def test_a_copy_in_parts_is_whole(shape, cores, monkeypatch):
+    monkeypatch.setattr(transfer, "_WORTH_A_THREAD", 8)
+    monkeypatch.setattr(transfer, "cores", lambda: cores)
+    source = np.asarray(np.random.default_rng(0).random(shape[::-1])).T
+    transfer.copy_in_parts(out := np.zeros(shape), source)
+    np.testing.assert_array_equal(out, source)
+
+
+@cuda
+def test_a_large_batch_arrives_whole():
+    data = torch.rand(5, 3, 1 << 20)
+    assert torch.equal(next(iter(bl.DataLoader(data, 5, device="cuda"))).cpu(), data)
 
 
 @cuda

@@ -4,9 +4,13 @@ import warnings
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from batchline._collate.tensors import is_plain_tensor, raw_view, torch_module
 from batchline._collate.tree import is_tensor, map_leaves
+from batchline._storage.parallel import cores, in_parallel
+
+_MOST_COPIERS, _WORTH_A_THREAD = 4, 4 << 20
 
 
 def torch_device(device: Any) -> Any:
@@ -102,5 +106,16 @@ def _pinned(leaf: Any) -> Any:
     # PyTorch's allocator reuses pinned blocks once their copies are done. NumPy fills this one, because PyTorch would
     # wake a thread on every core, and those are the workers'.
     pinned = torch_module().empty_like(leaf, pin_memory=True)
-    np.copyto(raw_view(pinned), raw_view(leaf))
+    copy_in_parts(raw_view(pinned), raw_view(leaf))
     return pinned
+
+
+def copy_in_parts(out: NDArray[Any], source: NDArray[Any]) -> None:
+    """One thread copies about 4 GB a second, which a fast step outruns. So up to a quarter of the cores help."""
+    parts = min(_MOST_COPIERS, out.nbytes // _WORTH_A_THREAD)
+    if parts < 2 or (parts := min(parts, cores() // 4)) < 2:
+        np.copyto(out, source)
+        return
+    axis = next((axis for axis, size in enumerate(out.shape) if size >= parts), 0)
+    outs, sources = np.array_split(out, parts, axis), np.array_split(source, parts, axis)
+    in_parallel(lambda part: np.copyto(outs[part], sources[part]), range(parts), parts)

@@ -1,4 +1,4 @@
-"""Work on many files at once."""
+"""Work on many files, or parts of one thing, at once."""
 
 import os
 import threading
