@@ -5,12 +5,12 @@ import os
 from pathlib import Path
 
 from batchline._context.ranks import ranks_on_this_machine
+from batchline._storage.parallel import cores
 
 
 def share_of_cores() -> int:
     """This rank's share of the cores that affinity and the cgroup allow."""
-    machine = os.cpu_count() or 1
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
+    machine, allowed = os.cpu_count() or 1, cores()
     ranks = ranks_on_this_machine()
     # Slurm and MPI bind each rank to cores of its own; torchrun's ranks all inherit one set.
     bound = allowed * ranks <= machine and "LOCAL_WORLD_SIZE" not in os.environ
