@@ -300,10 +300,14 @@ def test_with_no_cluster_a_local_one_is_started_and_ends_with_the_program():
         loopback.hush_ray()
         loader = bl.DataLoader(list(range(6)), 3, backend="ray", num_workers=1, transform=lambda x: 2 * x)
 
-        signal.signal(signal.SIGTERM, print)
+        def save_checkpoint(*arguments):
+            pass
+
+        signal.signal(signal.SIGTERM, save_checkpoint)
         before = random.getstate()
         assert [batch.tolist() for batch in loader] == [[0, 2, 4], [6, 8, 10]]
-        assert signal.getsignal(signal.SIGTERM) is print and random.getstate() == before
+        assert signal.getsignal(signal.SIGTERM) is save_checkpoint
+        assert random.getstate() == before
         ray.shutdown()
 
         async def epoch():
