@@ -100,7 +100,6 @@ def test_stand_ins_are_other_samples_of_the_same_shard(counts, lanes, seed):
     assert spares.shape == (3, len(sampler))
     assert (spares != order).all()
     assert np.array_equal(sampler._spares(positions[1::2], seed, 2), spares[:2, 1::2])
-    assert np.array_equal(sampler._shards_of(spares), shards_of(counts, spares))
     for shard, column in zip(shards_of(counts, order), spares.T, strict=True):
         if counts[shard] > 1:
             assert set(shards_of(counts, column)) == {shard}

@@ -14,6 +14,7 @@ from typing import Any, Self
 
 from batchline._errors import integer, require
 from batchline._formats.encoders import encode_field, gzip_writer
+from batchline._storage.atomic import Draft, new_file
 
 _PATTERN = re.compile(r"((?:[^%]|%%)*)%0?\d{0,2}d((?:[^%/]|%%)*)")
 _BLOCK, _RECORD = 512, 10240
@@ -50,7 +51,7 @@ class ShardWriter:
         self._list_path = os.path.join(self._folder, f"{self._name}-index.json" if self._name else "index.json")
         os.makedirs(self._folder, exist_ok=True)
         self._shards: list[dict[str, Any]] = []
-        self._draft: _Draft | None = None
+        self._draft: _ShardDraft | None = None
         self._keys: set[str] = set()
         self._size = self._written = 0
         self._closed = False
@@ -71,7 +72,7 @@ class ShardWriter:
             if full:
                 self._finish_shard()
             if self._draft is None:
-                self._draft = _Draft(os.path.join(self._folder, self._pattern % len(self._shards)))
+                self._draft = _ShardDraft(os.path.join(self._folder, self._pattern % len(self._shards)))
                 self._remind_of(self._draft)
             self._draft.write(members)
         except BaseException:
@@ -88,9 +89,8 @@ class ShardWriter:
         try:
             self._finish_shard()
             spec = {"__kind__": "wids-shard-index-v1", "wids_version": 1, "name": self._name, "shardlist": self._shards}
-            self._draft = _Draft(self._list_path)
-            self._draft.write(json.dumps(spec, indent=1).encode() + b"\n")
-            self._draft.publish()
+            with new_file(self._list_path) as file:
+                file.write(json.dumps(spec, indent=1).encode() + b"\n")
         finally:
             self._abandon()
 
@@ -113,13 +113,14 @@ class ShardWriter:
         if not self._shards:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(self._list_path)  # of an earlier run, whose shards are about to be replaced
-        path = self._draft.publish()
+        self._draft.publish()
+        path = self._draft.path
         self._shards.append(
             {"url": os.path.basename(path), "nsamples": len(self._keys), "filesize": os.path.getsize(path)}
         )
         self._draft, self._keys, self._size = None, set(), 0
 
-    def _remind_of(self, draft: "_Draft | None") -> None:
+    def _remind_of(self, draft: "_ShardDraft | None") -> None:
         if self._reminder:
             self._reminder.detach()
         self._reminder = weakref.finalize(self, draft.warn_if_left) if draft else None
@@ -131,17 +132,15 @@ class ShardWriter:
             draft.discard()
 
 
-class _Draft:
-    """A hidden file that takes its name when it is complete."""
+class _ShardDraft(Draft):
+    """A shard in the making, compressed as its name says."""
 
     def __init__(self, path: str) -> None:
-        folder, name = os.path.split(path)
-        self._owner = os.getpid()
-        self._path, self._hidden = path, os.path.join(folder, f".{name}.{os.getpid()}.tmp")
-        compress = next((make for ends, make in _COMPRESSORS.items() if name.lower().endswith(ends)), None)
-        self._file = self._sink = open(self._hidden, "wb")  # noqa: SIM115
+        super().__init__(path)
+        self.path, self._owner, self._sink = path, os.getpid(), self.file
+        compress = next((make for ends, make in _COMPRESSORS.items() if path.lower().endswith(ends)), None)
         try:
-            self._sink = compress(self._file) if compress else self._file
+            self._sink = compress(self.file) if compress else self.file
         except BaseException:
             self.discard()
             raise
@@ -149,26 +148,22 @@ class _Draft:
     def write(self, data: bytes) -> None:
         self._sink.write(data)
 
-    def publish(self) -> str:
-        if self._sink is not self._file:
+    def publish(self, durable: bool = True) -> None:
+        if self._sink is not self.file:
             self._sink.close()
-        with self._file:
-            self._file.flush()
-            os.fsync(self._file.fileno())
-        os.replace(self._hidden, self._path)
-        return self._path
+        super().publish(durable)
 
     def warn_if_left(self) -> None:
         if self._owner == os.getpid():
             self.discard()
             advice = "call close(), or use a `with` block"
-            text = f"a ShardWriter was never closed, so {self._path} and the shard list were not written; {advice}"
+            text = f"a ShardWriter was never closed, so {self.path} and the shard list were not written; {advice}"
             warnings.warn(text, RuntimeWarning, stacklevel=1)
 
     def discard(self) -> None:
-        for clean in (self._sink.close, self._file.close, lambda: os.unlink(self._hidden)):
-            with contextlib.suppress(OSError, ValueError):
-                clean()
+        with contextlib.suppress(OSError, ValueError):
+            self._sink.close()
+        super().discard()
 
 
 def _archive_size(members: int) -> int:

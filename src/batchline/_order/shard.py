@@ -89,10 +89,6 @@ class ShardSampler:
             shards[:, alone], offsets[:, alone] = self._shards_at(following, seed)
         return self._indices(shards.ravel(), offsets.ravel(), seed).reshape(shards.shape)
 
-    def _shards_of(self, indices: Indices) -> Indices:
-        """The shard that holds each index."""
-        return np.searchsorted(self._starts, indices, "right") - 1
-
     def _upcoming(self, positions: Indices, seed: int, ahead: int | None = 1) -> tuple[Indices, Indices]:
         """What a downloader should fetch for the lanes of `positions`, each read from the earliest of them in it.
 

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 from batchline._formats.compression import PIECE, plain_pieces
 from batchline._formats.index_file import Stamp, count_in, make_index, open_index, settle, stamp_of
+from batchline._storage.atomic import save_if_possible
 from batchline._storage.cache import Cache, Draft, touch
-from batchline._storage.folders import hashed, save_if_possible
+from batchline._storage.folders import hashed
 from batchline._storage.locks import Lock
 from batchline._storage.objects import is_telling
 from batchline._storage.places import is_remote, redact

@@ -18,8 +18,9 @@ from batchline._formats.index_file import START, Stamp, count_in, make_index, op
 from batchline._native.tar import Reader, Unreadable
 from batchline._order.protocol import Indices
 from batchline._sources.shard_fetch import Entry, Fetcher
+from batchline._storage.atomic import save_if_possible
 from batchline._storage.cache import CacheFull
-from batchline._storage.folders import hashed, save_if_possible
+from batchline._storage.folders import hashed
 from batchline._storage.parallel import cores, in_parallel
 from batchline._storage.places import is_remote, local_path, redact
 from batchline._storage.shard_list import read_stats

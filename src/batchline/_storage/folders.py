@@ -1,4 +1,4 @@
-"""Where cached files go, and how they are named and written."""
+"""Where cached files go, and how they are named."""
 
 import contextlib
 import hashlib
@@ -26,19 +26,3 @@ def cache_root(given: "str | os.PathLike[str] | None") -> str:
 def hashed(text: str) -> str:
     """A file name that stands for a text and does not reveal it."""
     return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=12).hexdigest()
-
-
-def save_if_possible(path: str, content: bytes) -> bool:
-    """Write a file that can be made again, so that readers see all of it or none."""
-    draft = f"{path}.{os.urandom(6).hex()}.tmp"
-    try:
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        with open(draft, "xb") as file:
-            file.write(content)
-        os.replace(draft, path)
-    except OSError:
-        return False
-    finally:
-        with contextlib.suppress(OSError):
-            os.unlink(draft)
-    return True
