@@ -55,6 +55,7 @@ SAVED_FORMS = {
     "title": "Prices\n" + CLEAN,
     "title with commas": "Prices, by city, 2024\n\n" + CLEAN,
     "padded title": "Prices;;\n;;\n" + GERMAN,
+    "title at the right": ",,Prices\n" + CLEAN,
     "export details": "Source:,a shop\nRows:,3\n" + CLEAN,
     "comments": "# made, by, hand\n# twice\n" + CLEAN + "# the end\n",
     "savetxt header": "# " + CLEAN,
@@ -92,6 +93,10 @@ def test_a_windows_code_page_is_read_with_a_word_of_doubt(read):
         ("tags,n\na;b;c,1\nd;e;f,2\n", {"tags": ["a;b;c", "d;e;f"], "n": [1, 2]}),
         ("a,b\n1.234,2\n", {"a": [1.234], "b": [2]}),
         (",a\n0,5\n1,6\n", {"column_0": [0, 1], "a": [5, 6]}),
+        (",,a\nx,u,p\ny,v,q\n", {"column_0": ["x", "y"], "column_1": ["u", "v"], "a": ["p", "q"]}),
+        (",,a\nx,u,1.5\ny,v,2\n", {"column_0": ["x", "y"], "column_1": ["u", "v"], "a": [1.5, 2]}),
+        (f"a,b\n+{2**53 + 1},+{2**64}\n-1,+1\n", {"a": [2**53 + 1, -1], "b": [f"+{2**64}", "+1"]}),
+        ('a,b\n"1,50",x\n"2,25",y\n', {"a": [1.5, 2.25], "b": ["x", "y"]}),
         ("0,1\n0.5,2\n", {"0": [0.5], "1": [2]}),
         ("land,2019,2020\nNA,1,2\n,3,4\nNO,5,6\n", {"land": ["NA", None, "NO"], "2019": [1, 3, 5], "2020": [2, 4, 6]}),
         ("zip,n\n01234,1\n99501,2\n", {"zip": ["01234", "99501"], "n": [1, 2]}),
@@ -103,6 +108,11 @@ def test_a_windows_code_page_is_read_with_a_word_of_doubt(read):
 )
 def test_unusual_files_keep_their_values(read, text, expected):
     assert read(text) == expected
+
+
+def test_decimal_commas_that_may_be_lists_are_read_with_a_word_of_doubt(read):
+    with pytest.warns(UserWarning, match="row 2 below the header has '1,10' in column 'labels'.*If it is a list"):
+        assert read('text,labels\nhe,3\nhi,"1,10"\n')["labels"] == [3, 1.1]
 
 
 def test_missing_numbers_are_nan(read):

@@ -141,10 +141,13 @@ def _find_header(rows: list[_Row]) -> int:
     used = sum(any(any(row.cells[i : i + 1]) for row in rows) for i in range(width))
     for at, row in enumerate(rows[:-1]):
         cells, below = row.cells, rows[at + 1 :]
-        unnamed_index = len(cells) == 2 and not cells[0]
-        if 2 * sum(map(bool, cells)) <= used and not unnamed_index:
+        blanks = cells.count("")
+        unnamed_index = len(cells) == width and blanks and not any(cells[:blanks])  # as pandas writes it
+        sparse = 2 * (len(cells) - blanks) <= used
+        if sparse and not unnamed_index:
             continue
         doubtful = _is_note(cells) or any(cells[width:]) or len(cells) < used or below[0].first_line > row.line + 1
+        doubtful = doubtful or (sparse and blanks > 1)
         if not (doubtful and _has_names(below, after_note=len(cells) != width and _is_note(cells))):
             return at
     return len(rows) - 1 if used > 1 and len(rows[0].cells) < width else 0

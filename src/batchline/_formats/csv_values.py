@@ -25,6 +25,7 @@ _PATTERNS = {decimal: _number_pattern(decimal, group) for decimal, group in _GRO
 _DRESSED = (
     r"^[-+−(]?\s?[$€£¥₹']?\s?-?\d[\d.,\s]*(?:[eE][-+]?\d+)?\s?[%$€£¥₹)-]?\)?$"  # a number with a sign of its unit
 )
+_WHOLE = r"^[-+]?\d+$"
 _BOOLEAN = "^(?i:true|false)$"
 _NOT_PROSE = "|".join([*_PATTERNS.values(), _DRESSED, _BOOLEAN])
 
@@ -61,8 +62,17 @@ class Cells:
             return plain
         if mark == "." and plain is not None:
             return plain
+        if mark == self._delimiter:
+            self._warn_of_lists(values, name)
         values = pc.replace_substring_regex(values, f"[+{_GROUP[mark]}{_GAPS}]", "")
         return _cast(pc.replace_substring(pc.replace_substring(values, mark, "."), "−", "-"))
+
+    def _warn_of_lists(self, values: Any, name: str) -> None:
+        """Programs write either no trailing zeros or a fixed number of decimals, so not both "1,10" and "3"."""
+        row = pc.index(pc.match_substring_regex(values, r",\d+0$"), True).as_py()
+        if row >= 0 and not _fits(values, r",\d\d"):
+            problem = f"{self._place(values, row, name)}, which is read as a number with a decimal comma"
+            warnings.warn(f"{problem}. If it is a list, {OWN_READER}", stacklevel=2)
 
     def _decimal_mark(self, values: Any, name: str) -> str | None:
         marks = _marks(values)
@@ -130,13 +140,15 @@ def _is_code(values: Any, plain: Any) -> bool:
     """Whether these are digits that a number would lose: 00123, 0x1F, more than 64 bits of them, or a date."""
     if plain is not None and pa.types.is_integer(plain.type):
         return pc.any(pc.and_(pc.starts_with(values, "0"), pc.greater(pc.binary_length(values), 1))).as_py()
-    if _fits(values, r"^-?\d+$"):
+    if _fits(values, _WHOLE):
         return _share(values, r"^0\d") > 0 or pa.types.is_floating(_cast(values).type)
     return _fits(values, r"^\d{1,4}\.\d{1,2}\.\d{1,4}$|^\d{1,3}(\.\d{1,3}){3}$") and not _marks(values)
 
 
 def _cast(values: Any) -> Any:
     for kind in (pa.int64(), pa.uint64(), pa.float64()):
+        if kind == pa.float64() and _fits(values, _WHOLE) and _share(values, r"^\+"):
+            return _cast(pc.utf8_ltrim(values, "+"))  # Arrow takes a plus sign only in floats
         try:
             values[:_PROBE].cast(kind)
             return values.cast(kind)
