@@ -166,6 +166,13 @@ def test_a_transform_that_works_in_place_leaves_a_list_of_samples_alone(wrap):
     assert [batch["x"].item() for _ in range(3) for batch in loader] == [4, 4, 4]
 
 
+def test_signed_and_unsigned_64_bit_parts_are_never_rounded():
+    big, small = np.array([2**63 + 1], np.uint64), np.array([1])
+    assert next(iter(bl.DataLoader(bl.Concat(big, small), 2))).tolist() == [2**63 + 1, 1]
+    with pytest.raises(ValueError, match="dtype uint64, but sample 1 has dtype int64"):
+        next(iter(bl.DataLoader(bl.Concat(big[None], small[None]), 2)))
+
+
 def test_concat_takes_a_list_and_keeps_lists_of_samples_in_order():
     class Ragged(list):
         def __getitem__(self, index):

@@ -130,13 +130,22 @@ def _stack_arrays(path: Path, values: Sequence[Any]) -> Any:
     if any(type(array).__name__ == "MaskedArray" for array in arrays):
         return np.ma.stack(arrays)
     try:
-        dtype = np.result_type(*{array.dtype for array in arrays}).newbyteorder("=")
+        dtype = common_dtype(arrays).newbyteorder("=")
     except TypeError:
         _mismatch(path, arrays, "dtype", lambda array: array.dtype)
     batch = empty((len(arrays), *arrays[0].shape), dtype)
     for place, array in enumerate(arrays):
         batch[place, ...] = array
     return batch
+
+
+def common_dtype(arrays: Sequence[NDArray[Any]]) -> "np.dtype[Any]":
+    """NumPy's choice, unless that would round `uint64` and signed integers to floats."""
+    dtypes = {array.dtype for array in arrays}
+    found = np.result_type(*dtypes)
+    if found.kind == "f" and all(dtype.kind in "biu" for dtype in dtypes):
+        raise TypeError(f"no integer type holds all of {', '.join(sorted(map(str, dtypes)))}")
+    return found
 
 
 def _stackable(value: Any) -> bool:

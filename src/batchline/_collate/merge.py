@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from batchline._collate.default import split
+from batchline._collate.default import common_dtype, split
 from batchline._collate.tensors import one_kind, to_tensor, torch_module
 from batchline._collate.tree import fields, is_tensor, rebuild
 from batchline._native.core import empty
@@ -25,7 +25,7 @@ def _merge(path: tuple[Any, ...], values: Sequence[Any], sizes: list[int], place
     if isinstance(first, np.ndarray):
         if len({(type(value), value.shape[1:], value.dtype.kind in "US") for value in values}) > 1:
             raise ValueError(f"the parts' batches differ in kind or shape at {path}")
-        batch = empty((len(places), *first.shape[1:]), np.result_type(*values))
+        batch = empty((len(places), *first.shape[1:]), common_dtype(values))
         targets = places.argsort()
         start = 0
         for value in values:
