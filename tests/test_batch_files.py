@@ -170,7 +170,7 @@ def test_the_next_file_is_read_ahead(tmp_path):
         with open(tmp_path / f"batch_{number}.bin") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     files = bl.BatchFiles(tmp_path)
-    if not shutil.which("fincore") or is_cached(1):
+    if not shutil.which("fincore") or is_cached(1) or is_cached(2):
         pytest.skip("needs fincore, and a file system whose cache can be dropped")
     files[0]
     deadline = time.monotonic() + 20

@@ -4,7 +4,7 @@ import gzip
 import json
 import os
 import pickle
-import time
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -202,10 +202,13 @@ def test_descriptors_stay_bounded_with_10_000_shards(tmp_path):
 
 def test_long_indexing_shows_progress(tmp_path, monkeypatch, capsys):
     paths = write(tmp_path, [1, 1])
+    monkeypatch.setattr(parallel, "_PATIENCE_SECONDS", 600)
     bl.Shards(paths)
     assert not capsys.readouterr().err
+    shown, make_bar = threading.Event(), parallel._bar
     monkeypatch.setattr(parallel, "_PATIENCE_SECONDS", 0.01)
-    monkeypatch.setattr(shard_files, "settle", lambda stamp: time.sleep(0.05))
+    monkeypatch.setattr(parallel, "_bar", lambda *arguments: shown.set() or make_bar(*arguments))
+    monkeypatch.setattr(shard_files, "settle", lambda stamp: shown.wait(60))
     bl.Shards(paths, cache_dir=tmp_path / "other")
     assert "Indexing shards: 100%" in capsys.readouterr().err
 

@@ -182,13 +182,17 @@ def test_deferred_samples_collate_to_the_same_batch(output):
 def test_python_runs_while_a_batch_is_rendered():
     out = np.zeros((300, 4, 4, 3), np.uint8)
     jobs = [(encode(Image.new("L", (1000, 1000), 255)), (0, 1000, 4, 0), (0, 1000, 4, 0), False)] * len(out)
-    thread = threading.Thread(target=render, args=(jobs, out))
-    thread.start()
-    seen_midway = False
-    while thread.is_alive() and not seen_midway:
-        seen_midway = out[0, 0, 0, 0] and not out[-1, 0, 0, 0]
-    thread.join()
-    assert seen_midway
+
+    def seen_midway():
+        out[:] = seen = 0
+        thread = threading.Thread(target=render, args=(jobs, out))
+        thread.start()
+        while thread.is_alive() and not seen:
+            seen = out[0, 0, 0, 0] and not out[-1, 0, 0, 0]
+        thread.join()
+        return seen
+
+    assert any(seen_midway() for _ in range(20))  # a busy machine may not run this thread during one of them
 
 
 def test_arguments_survive_pickling_and_show_in_the_repr():
