@@ -17,7 +17,7 @@ class Server(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.files, self.faults = {}, defaultdict(list)
-        self.requests, self.logins, self.sent = [], [], []
+        self.requests, self.logins, self.agents, self.sent = [], [], [], []
         self.etags = True
         self.stalled, self.resume, self.changed = threading.Event(), threading.Event(), threading.Condition()
 
@@ -31,6 +31,7 @@ class Handler(BaseHTTPRequestHandler):
         server, path = self.server, unquote(self.path.partition("?")[0]).lstrip("/")
         server.requests.append(self.path)
         server.logins.append(self.headers["Authorization"])
+        server.agents.append(self.headers["User-Agent"])
         fault = server.faults[path].pop(0) if server.faults[path] else None
         if fault == "drop":
             return

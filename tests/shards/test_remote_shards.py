@@ -6,8 +6,10 @@ import logging
 import subprocess
 import sys
 import threading
+import time
 import traceback
 from datetime import timedelta
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,6 +18,7 @@ from support import check_promises, run_script
 from tar_making import by_index, by_stream, numbered
 
 import batchline as bl
+from batchline._sources import shard_fetch
 
 QUICK = {"retry_config": {"max_retries": 4, "backoff": {"init_backoff": timedelta(milliseconds=1)}}}
 
@@ -84,6 +87,13 @@ def test_lists_and_stats_spare_the_shards(server):
     assert [list(shards) for shards in opened] == [[(0,), (1,)]] * 2
 
 
+@pytest.mark.parametrize("status", [400, 403, 404])
+def test_stats_that_the_server_refuses_are_done_without(server, status):
+    server.files["00000.tar"] = numbered(0, 2)
+    server.faults["00000_stats.json"] = [status]
+    assert len(bl.Shards(f"{server.url}/00000.tar")) == 2
+
+
 def test_a_remote_list_cannot_name_a_local_file(server):
     server.files["l.json"] = json.dumps({"shardlist": [{"url": "file:///a.tar", "nsamples": 2}]}).encode()
     with pytest.raises(bl.FormatError, match="names a local file"):
@@ -120,7 +130,8 @@ def test_passing_faults_are_retried(server, read, etags):
     ("fault", "kind", "requests"),
     [(403, PermissionError, 1), (404, FileNotFoundError, 1), (500, ConnectionError, 5), ("drop", ConnectionError, 5)],
 )
-def test_a_lasting_fault_names_the_url_and_no_secret(server, tmp_path, caplog, fault, kind, requests):
+def test_a_lasting_fault_names_the_url_and_no_secret(server, tmp_path, caplog, monkeypatch, fault, kind, requests):
+    monkeypatch.setattr(shard_fetch, "_FAILURE_SECONDS", 600)
     publish(server, 1, 2)
     server.faults["s0.tar"] = [fault] * 100
     secret = "SECRET"
@@ -132,7 +143,10 @@ def test_a_lasting_fault_names_the_url_and_no_secret(server, tmp_path, caplog, f
     loader = bl.DataLoader(shards, 2, shuffle=True, on_error="skip")
     with caplog.at_level(logging.DEBUG):
         assert list(loader) == []
+    assert len(server.requests) == requests
     server.faults.clear()
+    later = time.time() + 601
+    monkeypatch.setattr(shard_fetch, "time", SimpleNamespace(time=lambda: later))
     seen = [*traceback.format_exception(info.value), caplog.text, loader.state_dict(), shards, shards[0]]
     seen += [(file, file.is_file() and file.read_bytes()) for file in tmp_path.rglob("*")]
     assert "s0.tar" in caplog.text
@@ -302,6 +316,16 @@ def test_an_azure_signature_is_passed_on_from_a_list_or_a_glob(server):
     options = {"account_name": "me", "endpoint": server.url, "skip_signature": True}
     for name in ("list.json", "*.tar", ""):
         assert list(bl.Stream.shards(f"az://box/{name}?sig=x", storage_options=options)) == ["az://box/a.tar?sig=x"]
+
+
+def test_the_environment_sets_the_endpoint_and_the_client(server, monkeypatch):
+    server.files["box/a.tar"] = numbered(0, 2)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+    monkeypatch.setenv("AWS_USER_AGENT", "ours")
+    options = {"access_key_id": "id", "secret_access_key": "word"}
+    assert len(bl.Shards("s3://box/a.tar", storage_options=options)) == 2
+    bl.Shards("s3://box/a.tar", storage_options=options | {"client_options": {"user_agent": "mine"}})
+    assert server.agents == ["ours", "mine"]
 
 
 def test_a_key_that_ends_in_a_line_break_is_an_ordinary_error(server):

@@ -137,3 +137,19 @@ def test_credentials_that_would_not_be_sent_are_refused_and_not_shown(url, optio
     with pytest.raises((TypeError, ValueError), match=message) as info:
         bl.Stream.shards(url, storage_options=options)
     assert "WO" not in str(info.value)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        *(bl.Arrays, bl.BatchFiles, bl.DataLoader, bl.ImageFolder, bl.ShardWriter, bl.Table),
+        lambda url: bl.Tokens(url, 4),
+        lambda url: bl.write_batch_file(url, [[1]], [1]),
+        lambda url: list(bl.Stream([[url]]).read_tars()),
+        lambda url: list(bl.Stream([url]).unbatched()),
+    ],
+)
+def test_a_url_in_the_wrong_place_is_named_without_its_secrets(use):
+    with pytest.raises((TypeError, ValueError, FileNotFoundError), match=r"http://127.0.0.1/a.npy") as caught:
+        use("http://me:SECRET@127.0.0.1/a.npy?sig=SECRET.npy")
+    assert "SECRET" not in str(caught.value)

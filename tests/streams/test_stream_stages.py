@@ -273,6 +273,21 @@ def test_unbatched_undoes_batched():
         list(Stream([("text", [3])]).unbatched())
 
 
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_lists_in_samples_survive_batching(size):
+    samples = [{"tags": [f"a{i}", f"b{i}"], "views": ([np.full(2, i), [str(i)]],)} for i in range(4)]
+    assert same(list(Stream(samples).batched(size).map(dict).unbatched()), samples)
+    assert list(Stream([["a", "b"], ["c", "d"]]).batched(size).unbatched()) == [["a", "b"], ["c", "d"]]
+
+
+@pytest.mark.parametrize(("module", "name"), [("pandas", "DataFrame"), ("pyarrow", "table")])
+def test_a_table_is_not_read_by_its_columns(module, name):
+    table = getattr(pytest.importorskip(module), name)({"a": [1, 2]})
+    with pytest.raises(TypeError, match="would give its columns"):
+        Stream(table)
+    assert list(Stream(bl.Table(table))) == [{"a": 1}, {"a": 2}]
+
+
 def test_an_indexed_dataset_is_read_in_order():
     assert list(Stream(bl.Subset(list(range(9)), [4, 2]))) == [4, 2]
 

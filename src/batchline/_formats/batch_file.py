@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from batchline._errors import FormatError
 from batchline._storage.atomic import new_file
+from batchline._storage.places import local_only
 
 MOST_AXES = 31  # NumPy 1 allows 32, and a batch of whole files adds one
 _LARGEST_EXACT = 2**24
@@ -78,7 +79,7 @@ def write_batch_file(path: str | os.PathLike[str], inputs: Any, targets: Any) ->
     `inputs` and `targets` are arrays, tensors or nested lists with equally many rows. They are stored as `float32`.
     Wider floats are rounded; complex numbers, integers past 2**24 and floats that would become infinite are refused.
     """
-    path = os.path.expanduser(os.fsdecode(path))
+    path = local_only(path)
     try:
         tensors = _as_float32(inputs, "inputs"), _as_float32(targets, "targets")
         _check_pair(tensors[0].shape, tensors[1].shape)

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from batchline._errors import EmptyError
+from batchline._storage.places import local_only
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -22,7 +23,7 @@ def find_files(paths: Paths, suffixes: tuple[str, ...]) -> list[str]:
     for given in [paths] if isinstance(paths, str | bytes | os.PathLike) else paths:
         if not isinstance(given, str | bytes | os.PathLike):
             raise TypeError(f"expected the path of a file, not {type(given).__name__}")
-        found += _expand(os.path.expanduser(os.fsdecode(given)), suffixes)
+        found += _expand(local_only(given), suffixes)
     if not found:
         raise EmptyError("the list of files is empty")
     return [os.path.abspath(path) for path in found]
@@ -43,8 +44,7 @@ def _expand(path: str, suffixes: tuple[str, ...]) -> list[str]:
         return [path]
     if matches := [match for match in glob.glob(path, recursive=True) if not os.path.isdir(match)]:
         return sorted(matches, key=_natural)
-    reason = "Only local files can be read" if "://" in path else "No file has this name or fits this pattern"
-    raise FileNotFoundError(errno.ENOENT, reason, path)
+    raise FileNotFoundError(errno.ENOENT, "No file has this name or fits this pattern", path)
 
 
 def _is_data(name: str, suffixes: tuple[str, ...]) -> bool:

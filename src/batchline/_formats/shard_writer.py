@@ -15,6 +15,7 @@ from typing import Any, Self
 from batchline._errors import integer, require
 from batchline._formats.encoders import encode_field, gzip_writer
 from batchline._storage.atomic import Draft, new_file
+from batchline._storage.places import redact
 
 _PATTERN = re.compile(r"((?:[^%]|%%)*)%0?\d{0,2}d((?:[^%/]|%%)*)")
 _BLOCK, _RECORD = 512, 10240
@@ -41,7 +42,9 @@ class ShardWriter:
     ) -> None:
         pattern = os.fsdecode(pattern)
         if not (parts := _PATTERN.fullmatch(pattern)) or "://" in pattern or pattern.startswith("pipe:"):
-            raise ValueError(f'pattern must be a local path whose file name has one number, as "x-%06d.tar": {pattern}')
+            raise ValueError(
+                f'pattern must be a local path whose file name has one number, as "x-%06d.tar": {redact(pattern)}'
+            )
         self._max_count = integer("max_count", max_count, 1)
         whole = isinstance(max_bytes, float) and max_bytes.is_integer()
         self._max_bytes = integer("max_bytes", int(max_bytes) if whole else max_bytes, 1)

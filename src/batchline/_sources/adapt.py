@@ -9,6 +9,7 @@ import numpy as np
 from batchline._collate.tree import is_tensor
 from batchline._sources.arrays import Arrays, is_column
 from batchline._sources.protocol import is_a
+from batchline._storage.places import shown
 
 _TABLES = (("pandas", "DataFrame"), ("polars", "DataFrame"), ("pyarrow", "Table"), ("pyarrow", "RecordBatch"))
 _ARRAYS = (("pandas", "Series"), ("jax", "Array"))
@@ -24,7 +25,7 @@ def as_source(data: Any) -> Any:
         if is_column(data):
             return Arrays(data)
         raise TypeError(
-            f"{data!r:.200} is text or a path, not a dataset: open it with Shards, ImageFolder, Table, Tokens, "
+            f"{shown(data)} is text or a path, not a dataset: open it with Shards, ImageFolder, Table, Tokens, "
             "BatchFiles or Arrays"
         )
     if isinstance(data, np.ndarray) or is_tensor(data) or any(is_a(data, *kind) for kind in _ARRAYS):

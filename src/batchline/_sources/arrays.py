@@ -14,6 +14,7 @@ from batchline._collate.tree import copied, is_tensor
 from batchline._errors import FormatError
 from batchline._native.core import Gather
 from batchline._sources.protocol import is_a, runs_user_code
+from batchline._storage.places import local_only
 
 _IN_MEMORY = ("pandas", "polars", "pyarrow", "jax", "jaxlib", "xarray")
 
@@ -145,7 +146,7 @@ def _column(key: Any, value: Any) -> Any:
 
 def _map_npy(path: Any) -> NDArray[Any]:
     try:
-        return np.lib.format.open_memmap(os.path.expanduser(path), mode="r")
+        return np.lib.format.open_memmap(local_only(path), mode="r")
     except OSError:
         raise
     except Exception as error:  # NumPy lets its header parser's exceptions through

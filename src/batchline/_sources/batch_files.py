@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from batchline._errors import EmptyError, FormatError, choice
 from batchline._formats.batch_file import read_layout
 from batchline._formats.file_rows import Field, FileRows
+from batchline._storage.places import local_only
 
 _NAME = re.compile(r"batch_([0-9]+)\.bin")
 
@@ -28,7 +29,7 @@ class BatchFiles:
     _user_code = False
 
     def __init__(self, folder: str | os.PathLike[str], whole: bool = False) -> None:
-        self._paths = _find(os.path.abspath(os.path.expanduser(os.fsdecode(folder))))
+        self._paths = _find(os.path.abspath(local_only(folder)))
         self._whole = choice("whole", whole, True, False)
         layouts = [read_layout(path) for path in self._paths]
         fields = []

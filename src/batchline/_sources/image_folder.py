@@ -9,6 +9,7 @@ import numpy as np
 
 from batchline._errors import EmptyError, FormatError
 from batchline._sources.packed import Packed
+from batchline._storage.places import local_only
 
 # torchvision's list. A longer one would number the samples differently.
 _EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
@@ -24,7 +25,7 @@ class ImageFolder:
     _user_code = False
 
     def __init__(self, root: str | os.PathLike[str]) -> None:
-        self._root = os.path.abspath(os.path.expanduser(os.fsdecode(root)))
+        self._root = os.path.abspath(local_only(root))
         self.classes = sorted(entry.name for entry in _visible(self._root) if entry.is_dir())
         if not self.classes:
             raise EmptyError(f"{self._root} has no folders in it; ImageFolder expects root/class_name/image.jpg")

@@ -5,7 +5,7 @@ import json
 import os
 import threading
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple
 
 from batchline._formats.compression import PIECE, plain_pieces
@@ -18,6 +18,8 @@ from batchline._storage.objects import is_telling
 from batchline._storage.places import is_remote, redact
 from batchline._storage.remote import Download, download
 from batchline._storage.urls import Options
+
+_FAILURE_SECONDS = 5.0
 
 
 class Cancelled(Exception):
@@ -41,6 +43,7 @@ class Fetcher:
         self._cache = Cache(root, size)
         self._options = options
         self._made = time.time()
+        self._failures: dict[str, tuple[float, type[OSError], tuple[Any, ...]]] = {}
 
     def fetch(self, url: str, room: int | None = None, stop: threading.Event | None = None) -> Entry:
         """With `room`, its likely size, the shard is ahead of need, and fails early if the cache is full of such."""
@@ -52,7 +55,8 @@ class Fetcher:
             if not entry or not self._made <= notes["checked"] <= time.time():
                 checked = time.time()
                 try:
-                    entry = self._refresh(url, source, entry or None, room, stop)
+                    with self._remembering_failure(url):
+                        entry = self._refresh(url, source, entry or None, room, stop)
                 except BaseException:
                     if not entry:
                         os.unlink(claim.path)
@@ -65,6 +69,20 @@ class Fetcher:
             touch(entry.pin.path, awaited=room is not None)
             cleanup.pop_all()
             return entry
+
+    @contextlib.contextmanager
+    def _remembering_failure(self, url: str) -> Iterator[None]:
+        """A failed batch is tried again in several ways, and sample by sample. Each would sit through the retries."""
+        started = time.time()
+        if (known := self._failures.get(url)) and started < known[0]:
+            raise known[1](*known[2])
+        try:
+            yield
+        except (ConnectionError, FileNotFoundError, PermissionError) as error:
+            if is_remote(url) and error.errno is None:  # the server's, and not the cache's
+                now = time.time()
+                self._failures[url] = now + max(_FAILURE_SECONDS, now - started), type(error), error.args
+            raise
 
     def count(self, url: str) -> int:
         """A shard's number of samples, which is remembered after the shard is evicted."""

@@ -1,6 +1,7 @@
 """Requests to web servers and object stores, through obstore. Each is a generator, so that `relay` can run it."""
 
 import base64
+import os
 import random
 import re
 import time
@@ -10,7 +11,7 @@ from typing import Any
 from urllib.parse import parse_qsl, unquote_to_bytes, urlsplit
 
 from batchline._errors import require
-from batchline._storage.places import is_web, redact, scheme, signature
+from batchline._storage.places import environment_prefix, is_web, redact, scheme, signature
 
 # obstore's default of 30 s for a whole request would end every large download; a stalled one is ended instead.
 _CLIENT = {
@@ -18,6 +19,11 @@ _CLIENT = {
     "read_timeout": timedelta(seconds=60),
     "connect_timeout": timedelta(seconds=10),
 }
+# Given any client option, obstore forgets those that it has read from the environment, so we read them too.
+_CLIENT_NAME = re.compile(
+    r"allow_(http|invalid_certificates)|(connect_|read_|pool_idle_)?timeout|http1_only|user_agent|randomize_addresses"
+    r"|http2_(only|keep_alive_(interval|timeout|while_idle))|pool_max_idle_per_host|proxy_(url|ca_certificate|excludes)"
+)
 # With obstore's own waits, all ten retries can be spent in two seconds.
 _RETRY = {"max_retries": 10, "backoff": {"init_backoff": timedelta(milliseconds=200), "base": 3}}
 WEB_OPTIONS = ("client_options", "retry_config")
@@ -100,7 +106,9 @@ def _retry_config(options: Mapping[str, Any]) -> dict[str, Any]:
 
 def _store(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
     rest = {**options, "retry_config": _retry_config(options)}
-    client = {**_CLIENT, **(rest.pop("client_options", None) or {})}
+    variables = _variables(url)
+    inherited = {name: value for name, value in variables.items() if _CLIENT_NAME.fullmatch(name)}
+    client = {**_CLIENT, **inherited, **(rest.pop("client_options", None) or {})}
     if is_web(url):
         # The other options are for buckets, which one shard list may name beside web addresses.
         rest = {"retry_config": rest["retry_config"]}
@@ -110,7 +118,9 @@ def _store(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
             return _new_store(url, client, rest), ""
         root, path = plain.groups()
     else:
-        if any(str(value).startswith("http://") for value in (*rest.values(), *rest.get("config", {}).values())):
+        endpoints = [value for name, value in variables.items() if "endpoint" in name or name == "base_url"]
+        settings = (*rest.values(), *rest.get("config", {}).values(), *endpoints)
+        if any(scheme(str(value)) == "http" for value in settings):
             client = {"allow_http": True, **client}
         kind, _, place = url.partition("://")
         bucket, _, path = place.partition("/")
@@ -118,11 +128,18 @@ def _store(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
         if signature(url):
             path, _, rest["sas_key"] = path.partition("?")
     # A store holds connections, certificates and credentials, which are slow to get.
-    if (store := _stores.get(key := repr((root, client, rest)))) is None:
+    if (store := _stores.get(key := repr((root, client, rest, variables)))) is None:
         if len(_stores) >= 16:
             _stores.clear()
         store = _stores[key] = (_new_store(root, client, rest), rest)  # `rest` keeps the addresses in `key` taken
     return store[0], path
+
+
+def _variables(url: str) -> dict[str, str]:
+    """The environment's settings for this kind of store, by obstore's names for them."""
+    if not (prefix := environment_prefix(url)):
+        return {}
+    return {name.removeprefix(prefix).lower(): os.environ[name] for name in os.environ if name.startswith(prefix)}
 
 
 def _with_login(url: str, client: dict[str, Any]) -> tuple[str, dict[str, Any]]:

@@ -1,5 +1,7 @@
 """What kind of place a URL names, and how it may be shown."""
 
+import errno
+import os
 import re
 from urllib.parse import unquote, urlsplit
 
@@ -53,6 +55,23 @@ def check_url(url: str) -> None:
 def signature(url: str) -> str:
     """An Azure URL's shared access signature, with its "?". It holds for the objects beside it too."""
     return "".join(url.partition("?")[1:]) if scheme(url) in _AZURE else ""
+
+
+def environment_prefix(url: str) -> str:
+    """What the names of a store's environment variables start with. A web URL has none."""
+    return "AZURE_" if (kind := scheme(url)) in _AZURE else {"s3": "AWS_", "s3a": "AWS_", "gs": "GOOGLE_"}.get(kind, "")
+
+
+def local_only(given: "str | bytes | os.PathLike[str]") -> str:
+    """A path with its `~` expanded, for the sources that take no URL."""
+    if scheme(path := os.fsdecode(given)):
+        raise FileNotFoundError(errno.ENOENT, "Only local paths can be used here", redact(path))
+    return os.path.expanduser(path)
+
+
+def shown(value: object) -> str:
+    """For an error about a value that may hold a URL."""
+    return redact(repr(value)[:2000])[:200]
 
 
 def local_path(url: str) -> str:

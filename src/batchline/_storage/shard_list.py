@@ -38,6 +38,10 @@ def read_stats(shard: str, options: Mapping[str, Any] | None) -> int | None:
         stats = _load(url, options)
     except (FileNotFoundError, PermissionError, FormatError):  # a bucket answers 403 for what it has not got
         return None
+    except ConnectionError as error:
+        if "status code: 400" not in str(error):  # as for a signature that was made for the shard
+            raise
+        return None
     return stats["successes"] if _is_count(stats.get("successes")) else None
 
 

@@ -1,5 +1,6 @@
 """The stages that reshape samples: their fields, and batches of them."""
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 from batchline._collate.fieldwise import as_collate, functions_in
 from batchline._collate.tree import check_depth, fields, is_tensor, rebuild
 from batchline._formats.codecs import Choice, pick
+from batchline._storage.places import shown
 from batchline._stream.calls import note
 from batchline._stream.node import Flow, Node, Stage, pass_over
 from batchline._stream.run import Run
@@ -53,6 +55,7 @@ class Batched(Stage):
         functions = [function for function in functions_in("collate_fn", collate_fn) if function is not list]
         super().__init__(before, any(getattr(function, "_user_code", True) for function in functions))
         self._size, self._collate, self._drop_last = size, as_collate(collate_fn), drop_last
+        self._by_default = collate_fn is None
         self.label = f"batched({size}, {drop_last})"
 
     def length_from(self, count: int, run: Run) -> int:
@@ -67,8 +70,22 @@ class Batched(Stage):
                 except Exception as error:
                     pass_over(error, "raise", f"in batched(), at the batch that starts with item {start} of the stream")
                 else:
-                    yield batch
+                    yield _marked(batch, samples[0]) if self._by_default else batch
                 start += self._size
+
+
+class FieldList(list[Any]):
+    """A list in a batch that has an entry for each field, and so is not to be taken for a list of samples."""
+
+
+def _marked(batch: Any, sample: Any) -> Any:
+    """The batch with a `FieldList` wherever the samples' lists were collated entry by entry."""
+    if (columns := fields(batch)) is None or (values := fields(sample)) is None:
+        return batch
+    marked = list(map(_marked, columns[1], values[1]))
+    if type(batch) is list:
+        return FieldList(marked)
+    return batch if all(map(operator.is_, marked, columns[1])) else rebuild(batch, columns[0], marked)
 
 
 class Unbatched(Stage):
@@ -90,12 +107,15 @@ class Unbatched(Stage):
 
 def _rows(batch: Any, depth: int) -> Sequence[Any]:
     """A list or array has a value for each sample; any other container has a field in each place."""
-    if isinstance(batch, list) or ((isinstance(batch, np.ndarray) or is_tensor(batch)) and batch.ndim):
+    by_field = isinstance(batch, FieldList)
+    if (isinstance(batch, list) and not by_field) or (
+        (isinstance(batch, np.ndarray) or is_tensor(batch)) and batch.ndim
+    ):
         return list(batch)
     if (found := fields(batch)) is None:
-        raise TypeError(f"a batch is made of arrays and lists with a value for each sample, not of {batch!r:.200}")
+        raise TypeError(f"a batch is made of arrays and lists with a value for each sample, not of {shown(batch)}")
     check_depth(depth)
     keys, columns = found[0], [_rows(value, depth + 1) for value in found[1]]
     if len(set(map(len, columns))) > 1:
         raise ValueError(f"a batch's fields differ in length: {dict(zip(keys, map(len, columns), strict=True))}")
-    return [rebuild(batch, keys, list(values)) for values in zip(*columns, strict=True)]
+    return [rebuild([] if by_field else batch, keys, list(values)) for values in zip(*columns, strict=True)]

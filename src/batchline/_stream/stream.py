@@ -174,6 +174,8 @@ def as_node(data: Any) -> Node:
         return data._node
     if isinstance(data, str | bytes | os.PathLike):
         raise TypeError("text or a path is not a stream of items: use Stream.shards for tar files, or open the file")
+    if hasattr(type(data), "columns") and hasattr(type(data), "shape"):
+        raise TypeError(f"a {type(data).__name__} would give its columns; for its rows, use Stream(batchline.Table(…))")
     if not is_iterable(data) and not (hasattr(type(data), "__getitem__") and hasattr(type(data), "__len__")):
         hint = "; call it, or for several passes make it the __iter__ of a class" if callable(data) else ""
         raise TypeError(f"a stream needs an iterable, not {data!r:.200}{hint}")

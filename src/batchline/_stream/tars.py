@@ -6,7 +6,7 @@ from contextlib import closing, nullcontext
 from functools import partial
 from typing import Any
 
-from batchline._storage.places import is_pipe, redact
+from batchline._storage.places import is_pipe, redact, shown
 from batchline._stream.node import Flow, Node, Stage, pass_over
 from batchline._stream.run import Run
 
@@ -45,7 +45,7 @@ class ReadTars(Stage):
         with self.items(run) as items:
             for item in items:
                 if not isinstance(item, str | os.PathLike):
-                    raise TypeError(f"read_tars() takes paths or URLs, as from Stream.shards, not {item!r:.200}")
+                    raise TypeError(f"read_tars() takes paths or URLs, as from Stream.shards, not {shown(item)}")
                 url = os.fsdecode(item)
                 if is_pipe(url) and url not in listed:  # it may have come from data, so no `on_error` applies
                     raise ValueError(f"read_tars() runs only commands that were given to Stream.shards: {redact(url)}")
