@@ -81,6 +81,16 @@ def test_pack_replaces_nothing_unasked(here):
     assert "leads back" in fails("pack", "in", "new/%d.tar")
 
 
+def test_a_pack_that_fails_leaves_the_old_shards_as_they_were(here):
+    write_files(here / "in", {f"{n}.txt": b"x" for n in range(6)})
+    run("pack", "in", "100%%/s-%d.tar", "--max-count", 2)
+    before = {file: file.read_bytes() for file in (here / "100%").iterdir()}
+    assert len(before) == 4
+    write_files(here / "in", {"z.txt.gz": b"no gzip"})
+    assert "z.txt.gz" in fails("pack", "in", "100%%/s-%d.tar", "--max-count", 2, "--no-shuffle", "--force")
+    assert {file: file.read_bytes() for file in (here / "100%").iterdir()} == before
+
+
 @pytest.mark.parametrize("ending", ["tar", "tar.gz"])
 def test_index_writes_the_list_that_the_writer_would(ending):
     write_shards(f"data/train-%03d.{ending}", photo_samples(25))

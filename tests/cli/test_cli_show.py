@@ -171,3 +171,9 @@ def test_stray_files_do_not_change_what_a_folder_is(here):
     result = run("show", ".", "--json")
     assert (result.json["classes"], result.json["samples"]) == (["a", "b"], 2)
     assert "left out 1 image directly in ." in result.err
+
+
+def test_what_a_child_process_prints_stays_out_of_the_json(here):
+    (here / "mine.py").write_text("import os\nos.system('echo chatter')\nrows = [1, 2]\n")
+    result = run_without((), "show", "mine:rows", "--json")
+    assert (result.json["samples"], result.err) == (2, "chatter\n")

@@ -44,6 +44,31 @@ def test_a_table_is_its_numbers_without_the_label():
     assert "would overwrite" in fails("umap", "t.csv", "--out", "t.csv", status=2)
 
 
+def test_a_model_finds_its_columns_by_name():
+    for name, rows in (("abcd", X), ("dcba", X[:, ::-1]), ("abce", X)):
+        np.savetxt(f"{name}.csv", rows, delimiter=",", header=",".join(name), comments="")
+    run("umap", "abcd.csv", "--out", "p.npy", "--save", "m", "--no-plot", *QUICK)
+    again = ("--model", "m", "--out", "q.npy", "--no-plot")
+    for source in (["dcba.csv"], ["abce.csv", "--input", "a,b,c,e"]):
+        run("umap", *source, *again)
+        np.testing.assert_allclose(np.load("q.npy"), np.load("p.npy"), atol=1e-4)
+    assert "fitted on a, b, c, d, but the source has a, b, c, e" in fails("umap", "abce.csv", *again)
+
+
+def test_a_source_that_skips_samples_is_refused(here):
+    (here / "mine.py").write_text("""
+import batchline as bl
+
+def keep(row):
+    if row[0] == 7:
+        raise bl.Skip
+    return row
+
+loader = bl.DataLoader([[n, 1] for n in range(30)], transform=keep)
+""")
+    assert "raised Skip for 1 of its 30 samples" in fails("umap", "mine:loader", "--out", "p.npy", "--no-plot")
+
+
 def test_images_are_decoded_and_classes_are_named(here):
     write_files(here / "in", {f"red/{n}.jpg": encoded((200 + 4 * n, 0, 0), (30 + n, 30)) for n in range(10)})
     write_files(here / "in", {f"blue/{n}.png": encoded((0, 0, 200 + 4 * n), kind="PNG") for n in range(10)})

@@ -15,6 +15,7 @@ from sklearn.utils.estimator_checks import check_estimator
 from umap_cases import accuracy, blobs, image_encoder, one_thread, quick  # noqa: F401
 
 from batchline.umap import ParametricUMAP
+from batchline.umap._features import Projection
 
 X, LABELS = blobs()
 NEW, NEW_LABELS = blobs(60, seed=1)
@@ -173,3 +174,28 @@ def test_it_trains_on_cuda_and_loads_anywhere(own, tmp_path):
         loaded = ParametricUMAP.load(tmp_path / "model", encoder, device=device)
         assert next(loaded.encoder_.parameters()).device.type == device
         np.testing.assert_allclose(loaded.transform(new), model.transform(new), atol=0.05)
+
+
+def test_neither_draws_from_the_global_generator_nor_autocast_change_a_fit(monkeypatch):
+    x = blobs()[0]
+    expected = quick().fit_transform(x)
+    learn, drawn = Projection.learn, []
+    monkeypatch.setattr(Projection, "learn", lambda *arguments: drawn.append(torch.rand(())) or learn(*arguments))
+    with torch.autocast("cpu"):
+        model = quick().fit(x)
+        assert np.array_equal(model.embedding_, expected)
+        np.testing.assert_allclose(model.transform(x), expected, atol=1e-4)
+    assert drawn[0] != torch.rand(())
+
+
+def test_a_frozen_part_of_an_encoder_keeps_its_statistics():
+    frozen = torch.nn.BatchNorm1d(12).requires_grad_(False)
+    model = quick(encoder=torch.nn.Sequential(frozen, torch.nn.Linear(12, 2))).fit(blobs()[0])
+    assert not model.encoder_[0].running_mean.any()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_encoder_trains_like_its_original():
+    encoder, x = torch.nn.Linear(12, 2), blobs()[0]
+    expected = quick(encoder=encoder).fit_transform(x)
+    np.testing.assert_allclose(quick(encoder=torch.jit.script(encoder)).fit_transform(x), expected, atol=1e-3)

@@ -185,3 +185,14 @@ def test_a_dataset_that_skips_rows_is_refused():
 
     with pytest.raises(ValueError, match="every row needs a point"):
         quick().fit(X).transform(Skipping())
+
+
+def test_a_tables_columns_are_known_by_name():
+    import pandas as pd
+
+    frame = pd.DataFrame(blobs(width=3)[0], columns=["x", "y", "z"])
+    model = quick().fit(bl.Table(frame))
+    assert model.feature_names_in_.tolist() == ["x", "y", "z"]
+    np.testing.assert_allclose(model.transform(frame), model.embedding_, atol=1e-4)
+    with pytest.raises(ValueError, match=r"has the columns \['z', 'y', 'x'\], but the model was fitted on \['x', "):
+        model.transform(bl.Table(frame[["z", "y", "x"]]))

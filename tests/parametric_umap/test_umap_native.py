@@ -26,9 +26,9 @@ def trained(stepper, mlp, data):
 
 
 def new_mlp(widths):
-    with torch.random.fork_rng([]):
-        torch.manual_seed(0)
-        return Mlp(widths)
+    mlp = Mlp(widths)
+    mlp.draw(0)
+    return mlp
 
 
 @needs_fma

@@ -60,14 +60,17 @@ def _is_picture(name: str, value: Any) -> bool:
 
 
 def choose_features(
-    first: Any, names: Sequence[str] | None, inputs: str | None, label: str | None, size: int
+    first: Any, names: Sequence[str] | None, inputs: str | None, label: str | None, size: int, fitted_on: Sequence[str]
 ) -> Features:
+    """`fitted_on` has a loaded model's columns, if it knows their names."""
     sample = flatten(first, names)
     label = named("--label", label, sample) if label else usual_label(sample)
     if label and sample[label] is not None and as_label(sample[label]) is None:
         raise Error(f"--label must name a text or one number, and {label!r} is a {type(sample[label]).__name__}")
     if inputs:
         chosen = [named("--input", name.strip(), sample) for name in inputs.split(",")]
+    elif fitted_on and set(fitted_on) <= sample.keys():
+        chosen = list(fitted_on)
     else:
         rest = {name: value for name, value in sample.items() if name != label}
         numbers = {name: array for name, value in rest.items() if (array := as_numbers(value)) is not None}
@@ -77,20 +80,26 @@ def choose_features(
         chosen = ([name for name in large if not isinstance(rest[name], list)] or images or large)[:1] or list(numbers)
         if not chosen:
             raise Error(f"there are no numbers or images to lay out in {some(list(sample), 20)}")
+        if fitted_on and len(chosen) > 1:
+            raise Error(
+                f"the model was fitted on {some(fitted_on, 20)}, but the source has {some(chosen, 20)}; "
+                "name the fields that stand for those, in order, with --input"
+            )
     pictures = any(_is_picture(name, sample[name]) for name in chosen)
     return Features(names, chosen, label, CenterCrop(size, size) if pictures else None)
 
 
 @contextlib.contextmanager
 def read_rows(
-    source: Source, inputs: str | None, label: str | None, size: int
+    source: Source, inputs: str | None, label: str | None, size: int, fitted_on: Sequence[str]
 ) -> Iterator[tuple[NDArray[Any], list[Any] | None, Features]]:
     """The rows and their labels. A fit reads rows many times, so they are decoded once, into a temporary file."""
     pipeline = source.open()
     dataset = pipeline.dataset
     if is_one_shot(dataset):
         raise Error(_USED_UP)
-    features = choose_features(pipeline.first_samples(1)[0], source.field_names(dataset), inputs, label, size)
+    first = pipeline.first_samples(1)[0]
+    features = choose_features(first, source.field_names(dataset), inputs, label, size, fitted_on)
     if source.kind == "npy" and features.names and len(features.inputs) == 1:
         arrays = {n: np.load(path, mmap_mode="r") for n, path in zip(features.names, source.files, strict=True)}
         column = arrays[features.label].ravel().tolist() if features.label else None
@@ -117,6 +126,11 @@ def read_rows(
                 bar.update(len(batch))
         if like is None:
             raise Error(_USED_UP)
+        if pipeline.length not in (None, len(labels)):
+            raise Error(
+                f"the source raised Skip for {pipeline.length - len(labels):,} of its {pipeline.length:,} samples, so "
+                "the points would not line up with it: leave those out with a Subset"
+            )
         file.flush()
         yield (
             np.memmap(file, like.dtype, "r", shape=(len(labels), *like.shape)),

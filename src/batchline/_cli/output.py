@@ -1,11 +1,12 @@
 """What the commands print and write: reports, progress bars, errors and files."""
 
 import contextlib
+import ctypes
 import functools
 import json
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TextIO
 
 import click
@@ -68,8 +69,8 @@ def some(names: Sequence[str], most: int = 5) -> str:
 class Report:
     """Standard output: lines for a person, or under `--json` one object."""
 
-    def __init__(self, as_json: bool) -> None:
-        self._as_json, self._file = as_json, sys.stdout
+    def __init__(self, as_json: bool, file: TextIO) -> None:
+        self._as_json, self._file = as_json, file
 
     def line(self, text: str = "") -> None:
         if not self._as_json:
@@ -88,16 +89,32 @@ class Report:
             print(json.dumps(found, indent=1, allow_nan=False), file=self._file, flush=True)
 
 
+@contextlib.contextmanager
+def _standard_output() -> Iterator[TextIO]:
+    """Keeps it for the report. What child processes and C libraries write there goes to standard error."""
+    given = sys.stdout
+    if sys.stdout is not sys.__stdout__:
+        yield given
+        return
+    given.flush()
+    with open(os.dup(1), "w", encoding=given.encoding) as file:
+        os.dup2(2, 1)
+        try:
+            yield file
+        finally:
+            ctypes.CDLL(None).fflush(None)
+            os.dup2(file.fileno(), 1)
+
+
 def reports(command: Callable[..., int | None]) -> Callable[..., int | None]:
     """Gives a command `--json` and a `report`. Whatever the user's own code prints goes to standard error."""
 
     @click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
     @functools.wraps(command)
     def run(as_json: bool, **options: Any) -> int | None:
-        report = Report(as_json)
         try:
-            with contextlib.redirect_stdout(sys.stderr):
-                return command(report=report, **options)
+            with _standard_output() as file, contextlib.redirect_stdout(sys.stderr):
+                return command(report=Report(as_json, file), **options)
         except (EOFError, SystemExit) as error:  # these would pass for Ctrl-C, or for success
             raise Error(explain(error)) from error
 

@@ -1,10 +1,12 @@
 """`batchline pack`."""
 
+import contextlib
 import fnmatch
 import gzip
 import json
 import os
 import re
+import tempfile
 import warnings
 import zlib
 from collections.abc import Iterator, Sequence
@@ -82,14 +84,15 @@ def pack(
 
     reading: Any = {"transform": lambda sample: _read(folder, sample), "num_workers": 4, "backend": "threads"}
     with (
-        ShardWriter(pattern, max_count=max_count, max_bytes=max_bytes) as writer,
+        _all_or_nothing(pattern) as (draft, written),
+        ShardWriter(draft, max_count=max_count, max_bytes=max_bytes) as writer,
         DataLoader(samples, None, shuffle, seed=seed, distributed=False, **reading) as loader,
         progress("Packing", len(samples), "samples") as bar,
     ):
         for sample in loader:
             writer.write(sample)
             bar.update()
-    listing, shards = writer._list_path, len(writer._shards)
+    listing, shards = written[-1], len(written) - 1
     names_path = listing.removesuffix("index.json") + "classes.json" if names else None
     report.line(f"wrote {listing}: {counted(len(samples), 'sample')} in {counted(shards, 'shard')}")
     if names and names_path:
@@ -99,6 +102,25 @@ def pack(
     if os.path.exists(pattern % shards):
         warnings.warn(f"{pattern % shards} is of an earlier run; open the list, and not a glob", stacklevel=1)
     report.result(out=listing, samples=len(samples), shards=shards, classes=names_path, left_out=left_out)
+
+
+@contextlib.contextmanager
+def _all_or_nothing(pattern: str) -> Iterator[tuple[str, list[str]]]:
+    """A pattern to write to instead, and then the files' paths, the list last.
+
+    Each shard of a failed run would be whole, so beside those of an earlier run nothing would show the mixture.
+    """
+    folder = os.path.abspath(os.path.dirname(pattern % 0))
+    os.makedirs(folder, exist_ok=True)
+    written: list[str] = []
+    with tempfile.TemporaryDirectory(prefix=".packing-", dir=folder) as drafts:
+        yield os.path.join(drafts.replace("%", "%%"), os.path.basename(pattern)), written
+        names = sorted(os.listdir(drafts), key=lambda name: name.endswith("index.json"))
+        written += [os.path.join(folder, name) for name in names]
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(written[-1])
+        for name, path in zip(names, written, strict=True):
+            os.replace(os.path.join(drafts, name), path)
 
 
 def _check_pattern(pattern: str, folder: str, force: bool) -> None:

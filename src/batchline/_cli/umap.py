@@ -81,7 +81,8 @@ def umap(
         side = math.isqrt(model.n_features_in_ // 3) or 1
     else:
         model, side = ParametricUMAP(**settings, device=device, verbose=sys.stderr.isatty()), 32
-    with read_rows(source, inputs, label, size or side) as (rows, labels, features):
+    fitted_on = list(model.__dict__.pop("feature_names_in_", ()))  # the rows are put in this order, and have no names
+    with read_rows(source, inputs, label, size or side, fitted_on) as (rows, labels, features):
         if size and not features.crop:
             raise click.UsageError(f"--size is for encoded images, and there is none in {some(features.inputs)}")
         points = model.transform(rows) if model_path else model.fit_transform(rows)
@@ -90,6 +91,8 @@ def umap(
     report.line(f"wrote {out}: {counted(len(points), 'point')} from {some(features.inputs)}")
     if save:
         os.makedirs(os.path.dirname(save) or ".", exist_ok=True)
+        if len(features.inputs) == model.n_features_in_ > 1:
+            model.feature_names_in_ = np.asarray(features.inputs, object)
         model.set_params(verbose=False).save(save)
         report.line(f"wrote {save}: the model")
     if plot:

@@ -17,6 +17,7 @@ from batchline._errors import FormatError
 from batchline.umap import _fitting, _store
 from batchline.umap._control import Control, Progress
 from batchline.umap._model import Fitted
+from batchline.umap._network import full_precision
 from batchline.umap._rows import Float32s, Rows
 from batchline.umap._settings import Settings, checked_device, checked_encoder, generator
 
@@ -124,12 +125,12 @@ class ParametricUMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         rows = Rows(X)
         # Column names are noted on a stand-in, so that a fit that fails leaves this model as it was.
         named = ParametricUMAP()
-        if hasattr(X, "columns"):
+        if hasattr(X, "columns") and rows.names is None:
             validate_data(named, X, skip_check_array=True)
         control = Control(settings.limits, settings.steps_for(len(rows)), callback, cancel, bool(self.verbose))
-        with contextlib.closing(control):
+        with contextlib.closing(control), full_precision(settings.device):
             fitted = _fitting.fit(rows, settings, control, rng)
-        return self._adopt(fitted, getattr(named, "feature_names_in_", None))
+        return self._adopt(fitted, getattr(named, "feature_names_in_", rows.names))
 
     def fit_transform(self, X: Any, y: Any = None, **fit_params: Any) -> Float32s:
         """`fit`, and then a copy of `embedding_`, which is what `transform(X)` gives."""
@@ -139,7 +140,10 @@ class ParametricUMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         """The points of the rows of `X`: `float32`, of shape (rows, n_components)."""
         check_is_fitted(self)
         model, rows = self._model, Rows(X)
-        if hasattr(X, "columns") or hasattr(self, "feature_names_in_"):
+        if rows.names is not None:
+            if (known := list(getattr(self, "feature_names_in_", rows.names))) != rows.names:
+                raise ValueError(f"X has the columns {rows.names}, but the model was fitted on {known}, in that order")
+        elif hasattr(X, "columns") or hasattr(self, "feature_names_in_"):
             validate_data(
                 self, X if hasattr(X, "columns") else np.empty((0, rows.width)), skip_check_array=True, reset=False
             )
@@ -150,8 +154,9 @@ class ParametricUMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         layouts = [[size for size in shape if size > 1] for shape in (rows.shape, model.row_shape)]
         if min(map(len, layouts)) > 1 and layouts[0] != layouts[1]:
             raise ValueError(f"the rows of X have shape {rows.shape}, but the model was fitted on {model.row_shape}")
-        model.encoder.to(checked_device(self.device))
-        return model.embed(rows)
+        model.encoder.to(device := checked_device(self.device))
+        with full_precision(device):
+            return model.embed(rows)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the fitted model as one safetensors file. An older file stays whole until the new one is."""

@@ -31,12 +31,13 @@ def fit(rows: Rows, settings: Settings, control: Control, rng: np.random.Generat
         )
     if len(rows) > _MOST_ROWS:
         raise ValueError(f"x has {len(rows):,} rows, but the most is {_MOST_ROWS:,}: fit on a Subset")
-    with _own_torch_state(int(rng.integers(2**63)), settings.device):
+    seed, built_in = int(rng.integers(2**63)), settings.encoder is None
+    own_draws = contextlib.nullcontext() if built_in else _own_generators(seed, settings.device)
+    with own_draws, torch.inference_mode(False), torch.enable_grad():
         control.begin("reading")
         scaling = Scaling.learn(rows) if settings.normalize else None
         projection, deviations = Projection.learn(rows, scaling, settings.cosine, rng)
-        encoder = _new_encoder(settings, deviations)
-        built_in = settings.encoder is None
+        encoder = _new_encoder(settings, deviations, seed)
         model = Model(
             rows.shape, settings.n_components, settings.spread, scaling, projection if built_in else None, encoder
         )
@@ -60,23 +61,27 @@ def fit(rows: Rows, settings: Settings, control: Control, rng: np.random.Generat
 
 
 @contextlib.contextmanager
-def _own_torch_state(seed: int, device: torch.device) -> Iterator[None]:
-    """Seeds what first weights and dropout draw from, puts the caller's generators back, and turns gradients on."""
+def _own_generators(seed: int, device: torch.device) -> Iterator[None]:
+    """Seeds what a user's encoder draws from, as for dropout, and puts the caller's generators back."""
     on_cuda = device.type == "cuda"
-    with torch.random.fork_rng([device] if on_cuda else [], device_type="cuda"), torch.inference_mode(False):
+    with torch.random.fork_rng([device] if on_cuda else [], device_type="cuda"):
         torch.default_generator.manual_seed(seed)
         if on_cuda:
             torch.cuda.default_generators[device.index].manual_seed(seed)
-        with torch.enable_grad():
-            yield
+        yield
 
 
-def _new_encoder(settings: Settings, deviations: Float32s) -> torch.nn.Module:
+def _new_encoder(settings: Settings, deviations: Float32s, seed: int) -> torch.nn.Module:
     if settings.encoder is not None:
         if not any(weights.requires_grad for weights in settings.encoder.parameters()):
             raise ValueError("the encoder has no parameters that require gradients, so there is nothing to train")
-        return copy.deepcopy(settings.encoder).to(settings.device)
+        encoder = copy.deepcopy(settings.encoder)
+        for weights in encoder.parameters():
+            if not weights.is_leaf:  # as in the copy of a scripted module
+                weights.detach_().requires_grad_()
+        return encoder.to(settings.device)
     mlp = Mlp((len(deviations), *settings.hidden_sizes, settings.n_components))
+    mlp.draw(seed)
     mlp.whiten(deviations)
     if settings.warm_start:
         mlp.start_as_pca(float(deviations[0]))

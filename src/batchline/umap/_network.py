@@ -1,7 +1,9 @@
 """The default encoder, and the running of any encoder."""
 
+import contextlib
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,8 +16,13 @@ from batchline.umap._rows import Float32s, Floats
 _WHITENING = 0.6
 
 
+class _Linear(nn.Linear):
+    def reset_parameters(self) -> None:
+        """Draws nothing from the global generator, which other threads may be using."""
+
+
 class Mlp(nn.Module):
-    """A ReLU network on principal components."""
+    """A ReLU network on principal components. Its weights are yet to be drawn or loaded."""
 
     OUTPUT_GAIN = 8.0  # the size of a picture, so that the last layer's weights can stay near the others'
 
@@ -23,7 +30,7 @@ class Mlp(nn.Module):
         super().__init__()
         self.widths = tuple(widths)
         self.register_buffer("input_gain", torch.ones(widths[0], dtype=torch.float32))
-        self.layers = nn.ModuleList(nn.Linear(*pair, dtype=torch.float32) for pair in itertools.pairwise(widths))
+        self.layers = nn.ModuleList(_Linear(*pair, dtype=torch.float32) for pair in itertools.pairwise(widths))
 
     def forward(self, scores: torch.Tensor) -> torch.Tensor:
         values = scores * self.input_gain
@@ -31,6 +38,13 @@ class Mlp(nn.Module):
         for layer in hidden:
             values = layer(values).relu_()
         return last(values) * self.OUTPUT_GAIN
+
+    def draw(self, seed: int) -> None:
+        generator = torch.Generator().manual_seed(seed)
+        for layer in self.layers:
+            bound = 1 / math.sqrt(layer.in_features)
+            for values in (layer.weight, layer.bias):
+                values.detach().uniform_(-bound, bound, generator=generator)
 
     def whiten(self, deviations: Float32s) -> None:
         """Even out the components, in part: the lesser ones are learned much sooner, and their noise stays small."""
@@ -53,6 +67,23 @@ class Mlp(nn.Module):
         weight, bias = last
         weight[:dims] = bias[:dims] = 0
         weight[:dims, : carried.shape[1]] = carried * scale
+
+
+@contextlib.contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """Turns off the caller's autocast: half precision is too coarse for distances between points."""
+    with contextlib.ExitStack() as stack:
+        for kind in filter(torch.amp.is_autocast_available, {"cpu", device.type}):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
+
+
+def set_training(encoder: nn.Module) -> None:
+    """A frozen part stays in evaluation mode, so that it keeps its running statistics too."""
+    encoder.train()
+    for part in encoder.modules():
+        if {weights.requires_grad for weights in part.parameters()} == {False}:
+            part.eval()
 
 
 def run(encoder: nn.Module, inputs: Floats, dims: int) -> torch.Tensor:

@@ -28,7 +28,8 @@ class Rows:
     """`rows[selection]` is a new 2-D array: `float64` where `float32` would lose digits, and each row flattened."""
 
     def __init__(self, data: Any) -> None:
-        self._length, self._read = _reader(data)
+        self.names: list[str] | None = None  # of the fields, where each is one column
+        self._length, self._read_raw = _reader(data)
         if not self._length:
             raise EmptyError("x has 0 samples, but at least 1 is required")
         self.shape: tuple[int, ...] = _numbers(self._read(slice(0, 1))).shape[1:]
@@ -42,7 +43,14 @@ class Rows:
             raise ValueError(
                 f"x has 0 feature(s) (shape={(self._length, *self.shape)}) while a minimum of 1 is required."
             )
-        self._columns = list(data.columns) if hasattr(data, "iloc") else None
+        self._columns = list(data.columns) if hasattr(data, "iloc") else self.names
+
+    def _read(self, selection: Selection) -> Any:
+        batch, names = _inputs_of(self._read_raw(selection))
+        if self.names not in (None, names):
+            raise ValueError(f"row {self._number(selection, 0)} has the fields {names}, but row 0 has {self.names}")
+        self.names = names
+        return batch
 
     def __len__(self) -> int:
         return self._length
@@ -135,23 +143,23 @@ def _from_source(source: Any, selection: Selection) -> Any:
         batch = next(iter(loader), None)
         if batch is None or loader.stats().samples != len(indices):
             raise ValueError("x raised Skip for some rows, but every row needs a point: leave them out with a Subset")
-    return _inputs_of(batch)
+    return batch
 
 
-def _inputs_of(batch: Any) -> Any:
-    """The field to embed: a tuple's first, a dict's "x" or its only one, or all of a table's columns."""
+def _inputs_of(batch: Any) -> tuple[Any, list[str] | None]:
+    """The field to embed: a tuple's first, a dict's "x" or its only one, or all of a table's columns, by name."""
     if isinstance(batch, tuple):
         return _inputs_of(batch[0])
     if not isinstance(batch, Mapping):
-        return batch
+        return batch, None
     fields = {key: value for key, value in batch.items() if not str(key).startswith("__")}
-    if "x" in fields:
-        return fields["x"]
+    if "x" in fields and _numbers(fields["x"]).ndim > 1:
+        return fields["x"], None
     columns = [_numbers(value, f"field {key!r} of x") for key, value in fields.items()]
     if columns and all(column.ndim == 1 for column in columns):
-        return np.stack(columns, axis=1)
+        return np.stack(columns, axis=1), list(map(str, fields))
     if len(columns) == 1:
-        return columns[0]
+        return columns[0], None
     raise ValueError(
         f'the samples of x have the fields {list(fields)}: name the one to embed "x", or put it first in a tuple'
     )

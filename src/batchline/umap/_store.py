@@ -63,7 +63,7 @@ def read(path: str, encoder: torch.nn.Module | None) -> tuple[Fitted, dict[str, 
             projection = Projection(
                 mlp["unit_rows"], arrays["projection.center"], mlp["size"], arrays["projection.axes"]
             )
-            with torch.device("meta"):  # takes no memory and draws no random numbers
+            with torch.device("meta"):  # takes no memory
                 network = Mlp(mlp["widths"])
             network.load_state_dict(weights, assign=True)
         shape, dims, spread = tuple(description["row_shape"]), description["n_components"], description["spread"]

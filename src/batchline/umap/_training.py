@@ -11,7 +11,7 @@ from batchline._order.basic import RandomSampler
 from batchline._order.weighted import WeightedRandomSampler
 from batchline.umap._control import Control, Stop
 from batchline.umap._graph import Graph
-from batchline.umap._network import Mlp, run
+from batchline.umap._network import Mlp, run, set_training
 from batchline.umap._rows import Float32s, Floats, Indices
 from batchline.umap._settings import Settings
 from batchline.umap._steps import EdgeLoss, NativeStepper, Stepper, TorchStepper, layout_loss
@@ -69,7 +69,7 @@ class Trainer:
             pieces = np.split(self._fixed_rows, range(size, len(self._fixed_rows), size))
             points = torch.cat([run(self._encoder, self._inputs(rows), self._settings.n_components) for rows in pieces])
             loss = self._loss(points[self._fixed_places]).item()
-        self._encoder.train()
+        set_training(self._encoder)
         self._control.record(loss, self._encoder)
         self._control.report()
 
