@@ -105,6 +105,12 @@ def test_hugging_face_datasets_with_columns_that_the_model_does_not_take(folder)
     check_resumes(folder / "iterable", [1, 4], dataset=table.to_iterable_dataset(), max_steps=6)
 
 
+def test_a_collator_of_arrays_serves_evaluation_too_on_one_rank(folder):
+    args = transformers.TrainingArguments(str(folder), use_cpu=True, disable_tqdm=True, report_to="none")
+    trainer = example.Trainer(example.make_model(), args, data_collator=example.pad)
+    assert 0 < trainer.evaluate(TEXTS)["eval_loss"] < 10
+
+
 def test_a_resume_reads_no_earlier_sample_on_one_rank(folder):
     read = []
     train(folder, num_train_epochs=1)

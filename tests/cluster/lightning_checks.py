@@ -159,6 +159,20 @@ def test_the_drop_in_with_a_seed_resumes_exactly(request, when):
     assert indices(seen)[0][1] != indices(seen)[3][1]
 
 
+@pytest.mark.parametrize("when", ["each_step", "epoch_end"])
+@pytest.mark.parametrize("batched", [False, True])
+def test_the_drop_in_with_a_seed_and_a_sampler_resumes_exactly_on_one_rank(request, when, batched):
+    def make_loader():
+        sampler = torch.utils.data.WeightedRandomSampler(torch.ones(SAMPLES), SAMPLES)
+        batches = torch.utils.data.BatchSampler(sampler, 4, False)
+        order = {"batch_sampler": batches} if batched else {"batch_size": 4, "sampler": sampler}
+        return batchline.torch.DataLoader(Noisy(), seed=5, **order)
+
+    seen = check_resumes(request, make_loader, SAVING[when][0])
+    assert len(seen) == 3 * EPOCHS
+    assert indices(seen)[0][1] != indices(seen)[3][1]
+
+
 def test_the_drop_in_without_a_seed_finishes_the_epochs_order(request):
     saver = ModelCheckpoint(request.node.name, "{step}", save_top_k=-1, every_n_train_steps=4)
     unbroken = fit(batchline.torch.DataLoader(Noisy(), 4, True), callbacks=[saver])

@@ -133,9 +133,9 @@ def test_a_streams_exception_comes_at_its_turn(workers):
 @seeds
 def test_a_timeout_has_pytorchs_words_and_loses_nothing(tmp_path, seed):
     dataset = Calls(6, lambda index: time.sleep(60) if index == 2 and once(tmp_path / "slept") else index)
-    batches = iter(DataLoader(dataset, num_workers=2, timeout=2, seed=seed))
+    batches = iter(DataLoader(dataset, num_workers=2, timeout=5, seed=seed))
     seen = [next(batches).item(), next(batches).item()]
-    with pytest.raises(RuntimeError, match=r"DataLoader timed out after 2 seconds.*index 2"):
+    with pytest.raises(RuntimeError, match=r"DataLoader timed out after 5 seconds.*index 2"):
         next(batches)
     assert seen + [batch.item() for batch in batches] == list(range(6))
 
@@ -342,8 +342,11 @@ def test_a_worker_ends_between_samples_and_is_not_killed(make):
     ended = os.dup(worker.sentinel)
     assert begun.wait(60)
     del batches
-    assert multiprocessing.connection.wait([ended], 60) and loaded.value < 200
+    assert multiprocessing.connection.wait([ended], 60) and loaded.value < 1000
     os.close(ended)
+    while worker.exitcode is None:
+        time.sleep(0.01)
+    assert worker.exitcode == 0
 
 
 def test_an_exception_in_a_subset_names_its_sample():

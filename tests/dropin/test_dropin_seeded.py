@@ -139,3 +139,10 @@ def test_a_subclass_keeps_a_seed_and_an_epoch_of_its_own():
 
     assert Mine().epoch == -1
     assert indices(Mine()) == indices(data.DataLoader(Indexed(9), 9, True, generator=torch.Generator().manual_seed(0)))
+
+
+def test_a_new_size_of_the_batch_sampler_counts_from_the_next_pass():
+    loader = DataLoader(range(10), 2, seed=0)
+    assert len(list(loader)) == 5
+    loader.batch_sampler.batch_size = 5
+    assert [len(batch) for batch in loader] == [5] * len(loader) == [5, 5]

@@ -7,7 +7,8 @@ import torch.utils.data
 
 from batchline._errors import integer
 from batchline.torch._mirrored import Mirrored
-from batchline.torch._seeded import Seeded
+from batchline.torch._place import epoch_sampler
+from batchline.torch._seeded import Seeded, Told
 
 Sample = TypeVar("Sample", covariant=True)
 
@@ -72,8 +73,14 @@ class DataLoader(torch.utils.data.DataLoader[Sample]):
         if seed is not None:
             # Lightning rebuilds a loader from those of its arguments that it finds in vars().
             self.seed = integer("seed", seed, 0, 2**64 - 1)
+        # Lightning tells the epoch only to `sampler` and `batch_sampler.sampler`. The user's objects stay unchanged.
         if own_sampler:
-            self.sampler.set_epoch = self._epochs.set_epoch  # the only way in which Lightning tells the epoch
+            self.sampler.set_epoch = self._epochs.set_epoch
+        elif seed is not None and epoch_sampler(self) is None:
+            if sampler is None:
+                self.sampler.set_epoch = self._epochs.set_epoch
+            elif self.batch_sampler is not None:
+                self.batch_sampler.sampler = Told(sampler, self._epochs.set_epoch)
 
     def __iter__(self) -> Iterator[Sample]:
         return self._epochs.iterator(self)

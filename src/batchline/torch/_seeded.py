@@ -26,6 +26,19 @@ _SETTINGS = (
 )
 
 
+class Told:
+    """A sampler of the user's, with a `set_epoch` that is the loader's."""
+
+    def __init__(self, sampler: Any, set_epoch: Callable[[int], None]) -> None:
+        self.sampler, self.set_epoch = sampler, set_epoch
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.sampler)
+
+    def __len__(self) -> int:
+        return len(self.sampler)
+
+
 class Seeded:
     """Makes the inner loader at first use, and again when a setting has changed."""
 
@@ -43,7 +56,7 @@ class Seeded:
             self._inner.set_epoch(epoch)
 
     def _current(self, loader: Any) -> DataLoader:
-        settings = [getattr(loader, name) for name in _SETTINGS]
+        settings = [*(getattr(loader, name) for name in _SETTINGS), _batch_size(loader)]
         old = self._inner
         if old is not None and settings == self._settings:
             return old
@@ -104,9 +117,14 @@ def _is_complete(inner: DataLoader) -> bool:
         return False
 
 
+def _batch_size(loader: Any) -> int | None:
+    """PyTorch refuses a new `batch_size`, so scripts change that of its batch sampler."""
+    return None if loader.batch_size is None else loader.batch_sampler.batch_size
+
+
 def _inner_loader(loader: Any, own_sampler: bool) -> DataLoader:
     dataset, collate_fn = loader.dataset, _Collate(loader.collate_fn)
-    order: dict[str, Any] = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
+    order: dict[str, Any] = {"batch_size": _batch_size(loader), "drop_last": loader.drop_last}
     if loader.batch_size is None and loader.batch_sampler is not None:
         order = {"batch_sampler": loader.batch_sampler}
     elif own_sampler:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils import data
 
+from batchline._collate.tensors import to_tensor
 from batchline._errors import StateError
 from batchline._loader.loader import DataLoader
 from batchline._loader.state import plain
@@ -93,6 +94,9 @@ class TrainerMixin(_Base):
             del options["batch_size"]
         return _TrainerLoader(dataset, **options)
 
+    def _prepare_input(self, data: Any) -> Any:
+        return super()._prepare_input(to_tensor(data))  # so that one collator also serves Trainer's evaluation
+
     def _data_ranks(self) -> dict[str, int]:
         if self.get_sp_size() > 1:
             raise ValueError("TrainerMixin cannot go with sequence parallelism, which rebuilds the loader")
@@ -168,7 +172,8 @@ class TrainerMixin(_Base):
             if step != counted_updates * window:
                 warnings.warn(
                     f"the data resumes at batch {step} of its epoch, but Trainer counts {counted_updates * window}, so "
-                    "this epoch will be cut short. The batch size, world size or accumulation has changed",
+                    "this epoch will be cut short. The batch size, world size or accumulation has changed, or whole "
+                    "batches were skipped, which on_error='replace' avoids",
                     RuntimeWarning,
                     stacklevel=2,
                 )
