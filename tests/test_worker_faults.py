@@ -78,13 +78,13 @@ def test_a_sample_that_hangs_is_named_and_the_program_can_exit(workers):
     result = run_script(
         f"""
         import time, batchline as bl
-        list(bl.DataLoader(range(12), 3, timeout=2, transform=lambda i: time.sleep(999 * (i == 7)), {workers}))
+        list(bl.DataLoader(range(12), 3, timeout=4, transform=lambda i: time.sleep(999 * (i == 7)), {workers}))
         """,
         check=False,
         timeout=60,
     )
     last = result.stderr.splitlines()[-1]
-    assert last.startswith("batchline.LoaderTimeout: DataLoader timed out after 2 seconds: worker ")
+    assert last.startswith("batchline.LoaderTimeout: DataLoader timed out after 4 seconds: worker ")
     assert last.endswith("is in the sample at index 7")
 
 
@@ -93,7 +93,7 @@ def test_after_a_timeout_the_iterator_goes_on_from_the_same_batch(tmp_path):
         time.sleep(999 * (index == 2 and not (tmp_path / "mended").exists()))
         return index
 
-    batches = iter(bl.DataLoader(Calls(4, load), num_workers=1, timeout=1.5))
+    batches = iter(bl.DataLoader(Calls(4, load), num_workers=1, timeout=4))
     assert flat([next(batches), next(batches)]) == [0, 1]
     with pytest.raises(bl.LoaderTimeout):
         next(batches)
@@ -184,18 +184,19 @@ def test_a_break_does_not_wait_for_stuck_workers():
 
 def test_a_break_lets_a_worker_finish_its_sample_but_not_its_batch(tmp_path, monkeypatch):
     monkeypatch.setattr("batchline._workers.processes._GRACE_SECONDS", 30)
-    begun = multiprocessing.Event()
+    begun, left = multiprocessing.Event(), multiprocessing.Event()
 
     def load(index):
         with open(tmp_path / str(index), "w") as file:
             if index >= 4:
                 begun.set()
-                time.sleep(1)
+                left.wait()
             file.write("whole")
 
     for _ in bl.DataLoader(Calls(99, load), 4, num_workers=1):
         begun.wait()
         break
+    left.set()  # so the break has not waited for the sample
     assert workers_end()
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == dict.fromkeys("01234", "whole")
 
@@ -237,10 +238,31 @@ def test_a_fork_of_the_consumer_leaves_its_workers_alone(backend):
 
 
 def test_closing_from_another_thread_ends_a_wait():
-    loader = bl.DataLoader(np.arange(4), num_workers=1, transform=lambda _: time.sleep(999))
-    closer = threading.Timer(0.5, loader.close)
+    begun = multiprocessing.Event()
+    loader = bl.DataLoader(np.arange(4), num_workers=1, transform=lambda _: begun.set() or time.sleep(999))
+    closer = threading.Thread(target=lambda: begun.wait(60) and loader.close())
     closer.start()
     with pytest.raises(bl.Error, match="closed"):
         list(loader)
     closer.join()
     assert workers_end()
+
+
+def test_a_datasets_alarm_rings_in_a_worker_and_its_programs_heed_ctrl_c():
+    result = run_script("""
+        import signal, subprocess, time, batchline as bl
+
+        def ring(*arguments):
+            raise TimeoutError
+
+        def load(index):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.01)
+                time.sleep(20)
+            except TimeoutError:
+                return subprocess.run("kill -INT $$", shell=True).returncode
+
+        signal.signal(signal.SIGALRM, ring)
+        print(*bl.DataLoader([0], None, transform=load, num_workers=1, multiprocessing_context="fork"))
+    """)
+    assert result.stdout == f"{-signal.SIGINT}\n"

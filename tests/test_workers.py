@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+import types
 
 import numpy as np
 import psutil
@@ -158,6 +159,19 @@ def test_everything_travels_and_arrives_writable():
     assert function() == 5 and type(instance) is Local and sparse.is_sparse
 
 
+@pytest.mark.parametrize("side", [3, 64])
+def test_a_dense_layout_is_kept(side):
+    torch = pytest.importorskip("torch")
+
+    def collate(samples):
+        images = torch.arange(2 * 3 * side * side).view(2, 3, side, side).contiguous(memory_format=torch.channels_last)
+        return [images, images.to(torch.bfloat16), images.permute(3, 0, 2, 1)]
+
+    inline, sent = (next(iter(bl.DataLoader(range(2), 2, collate_fn=collate, num_workers=n))) for n in (0, 1))
+    assert same(sent, inline)
+    assert [field.stride() for field in sent] == [field.stride() for field in inline]
+
+
 def test_shared_memory_is_reused_grows_and_never_changes_under_a_view():
     dataset = Calls(120, lambda i: np.full(20_000 * (1 + i // 10), i))
     kept, addresses = {}, set()
@@ -279,3 +293,13 @@ def test_a_batch_of_another_epoch_is_refused_while_threads_share_the_dataset():
     for _ in zip(range(1), loader, strict=False):
         with pytest.raises(bl.Error, match="while worker threads read it"):
             loader.batch(0, 7)
+
+
+def test_a_read_only_mapping_travels():
+    dataset = Calls(2, lambda index: types.MappingProxyType({"a": index}))
+    assert same(*(list(bl.DataLoader(dataset, 2, num_workers=workers)) for workers in (0, 1)))
+
+
+@pytest.mark.parametrize("backend", ["threads", "processes"])
+def test_a_timeout_may_be_longer_than_any_lock_can_wait(backend):
+    assert flat(bl.DataLoader(range(2), num_workers=1, backend=backend, timeout=1e12)) == [0, 1]

@@ -1,6 +1,5 @@
 """The constructor's arguments, checked once, as the records that the layers take."""
 
-import math
 import numbers
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,6 +9,8 @@ from batchline._errors import choice, integer
 from batchline._order.deal import Deal
 from batchline._workers.numa import Numa
 from batchline._workers.protocol import Crew
+
+_FOREVER = 1e9  # seconds: a lock cannot wait much longer
 
 
 def flag(name: str, value: Any) -> bool:
@@ -139,7 +140,7 @@ def checked_crew(
         backend,
         2 if prefetch_factor is None else integer("prefetch_factor", prefetch_factor, 1),
         flag("persistent_workers", persistent),
-        float(timeout) if timeout and math.isfinite(timeout) else None,  # 0 means none, as in PyTorch
+        float(timeout) if timeout and timeout < _FOREVER else None,  # 0 means none, as in PyTorch
         context,
         numa,
     )

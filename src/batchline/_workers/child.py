@@ -63,12 +63,13 @@ def _detach(consumer: int) -> None:
     exit_with(consumer)
     signal.set_wakeup_fd(-1)
     # Ctrl-C reaches the whole process group, and the consumer alone answers it. So too for the signals that it has
-    # handlers for, such as a scheduler's warning to save a checkpoint.
-    for number in signal.valid_signals():
+    # handlers for, such as a scheduler's warning to save a checkpoint. A timer's signal is the dataset's own.
+    for number in signal.valid_signals() - {signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF}:
         if callable(signal.getsignal(number)):
             signal.signal(number, signal.SIG_IGN if number != signal.SIGCHLD else signal.SIG_DFL)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, lambda *arguments: None)  # the programs that a sample starts would inherit SIG_IGN
+    signal.siginterrupt(signal.SIGINT, False)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     gc.freeze()  # collecting inherited objects would copy their pages, and run their finalizers
     keep_freed_memory()

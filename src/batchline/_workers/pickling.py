@@ -27,6 +27,7 @@ class Pickler:
     def __init__(self) -> None:
         self._file = io.BytesIO()
         self._table: dict[type, Any] = {**copyreg.dispatch_table, np.ndarray: self._array, np.memmap: self._array}
+        self._table[types.MappingProxyType] = lambda mapping: (_read_only, (dict(mapping),))
         self._quick = pickle.Pickler(self._file, pickle.HIGHEST_PROTOCOL)
         self._quick.dispatch_table = self._table
         self._modules = 0
@@ -57,6 +58,11 @@ class Pickler:
     def _array(self, array: Any) -> Any:
         if array.dtype.hasobject or not array.nbytes:
             return np.asarray(array).__reduce__()
+        if not array.flags.c_contiguous:
+            # Channels-last batches stay so: the layout picks a model's kernels, and thereby its rounding.
+            order = np.argsort([-stride for stride in array.strides], kind="stable")
+            if (in_memory := array.transpose(order)).flags.c_contiguous:
+                return np.transpose, (in_memory, np.argsort(order).tolist())
         return self.reduce_array(array)
 
     def reduce_array(self, array: Any) -> tuple[Any, ...]:
@@ -86,6 +92,10 @@ def short_dtype(dtype: "np.dtype[Any]") -> Any:
 def _tensor(array: Any, dtype: Any) -> Any:
     tensor = torch_module().from_numpy(array)
     return tensor if tensor.dtype is dtype else tensor.view(dtype)
+
+
+def _read_only(items: dict[Any, Any]) -> Any:
+    return types.MappingProxyType(items)
 
 
 def _by_name(module: str, name: str) -> Any:
