@@ -163,3 +163,31 @@ def test_an_epoch_set_on_the_users_own_sampler_is_taken_over():
 def test_a_mask_is_not_read_as_indices():
     with pytest.raises(TypeError, match="flatnonzero"):
         list(bl.DataLoader(DATA, 2, sampler=DATA > 3))
+
+
+def test_a_sampler_that_carries_its_state_on_rebuilds_only_the_epochs_that_it_can():
+    class Advancing:
+        start = 0
+
+        def __iter__(self):
+            self.start += 2
+            return iter([self.start, self.start + 1])
+
+        def state_dict(self):
+            return {"start": self.start}
+
+        def load_state_dict(self, state):
+            self.start = state["start"]
+
+    loader = bl.DataLoader(np.arange(99), 2, sampler=Advancing())
+    assert [flat(loader), flat(loader)] == [[2, 3], [4, 5]]
+    assert [loader.batch(0, 1).tolist(), loader.batch(0).tolist()] == [[4, 5], [6, 7]]
+    with pytest.raises(bl.Error, match="to rebuild epoch 0"):
+        loader.batch(0, 0)
+
+
+def test_a_distributed_sampler_resumes_only_with_as_many_replicas():
+    data = pytest.importorskip("torch.utils.data")
+    two, three = (bl.DataLoader(range(12), sampler=data.DistributedSampler(range(12), n, 0)) for n in (2, 3))
+    with pytest.raises(bl.StateError, match="presplit"):
+        three.load_state_dict(two.state_dict())

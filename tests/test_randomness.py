@@ -122,3 +122,20 @@ def test_torchs_views_keep_the_promises_of_what_they_wrap():
 def test_a_samples_generator_can_spawn_others():
     [draws] = bl.DataLoader(Calls(1, lambda _: [g.random() for _ in range(2) for g in bl.rng().spawn(2)]), None)
     assert len(set(draws)) == 4
+
+
+@pytest.mark.parametrize("view", ["tuple", "dict", "stack", "named stack", "subclass of Subset"])
+def test_a_dataset_in_a_view_is_seeded_told_its_epoch_and_keyed_by_the_sample(view):
+    data = pytest.importorskip("torch.utils.data")
+    make, key = {
+        "tuple": (lambda inner: (inner, np.arange(11)), 0),
+        "dict": (lambda inner: {"a": inner}, "a"),
+        "stack": (data.StackDataset, 0),
+        "named stack": (lambda inner: data.StackDataset(a=inner), "a"),
+        "subclass of Subset": (lambda inner: type("Mine", (data.Subset,), {})(inner, range(11)), None),
+    }[view]
+    for size in (2, 3):
+        loaders = [bl.DataLoader(dataset, size, True, seed=0) for dataset in (Noisy(), make(Noisy()))]
+        for _ in range(2):
+            expected, found = map(list, loaders)
+            assert same([batch if key is None else batch[key] for batch in found], expected)

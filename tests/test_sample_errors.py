@@ -1,3 +1,4 @@
+import dataclasses
 import errno
 import threading
 import traceback
@@ -133,3 +134,23 @@ def test_the_exceptions_have_their_bases():
 def test_indices_are_those_of_the_samples_that_came(policy):
     loader = bl.DataLoader(Calls(12, fails_at({1, 6})), 4, on_error=policy, num_workers=1)
     assert [batch.tolist() == loader.indices().tolist() for batch in loader] == [True] * 3
+
+
+@pytest.mark.parametrize("owner", ["dataset", "sampler"])
+def test_stop_iteration_in_set_epoch_is_not_the_end(owner):
+    class Exhausted(list):
+        def set_epoch(self, epoch):
+            next(iter(()))
+
+    with pytest.raises(bl.WorkerError, match="StopIteration"):
+        list(bl.DataLoader(**{"dataset": range(2), owner: Exhausted([0, 1])}))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_exception_that_is_a_frozen_dataclass_can_be_skipped(workers):
+    @dataclasses.dataclass(frozen=True)
+    class Unreadable(Exception):
+        path: str
+
+    loader = bl.DataLoader(Calls(4, fails_at({1}, Unreadable)), 2, on_error="skip", num_workers=workers)
+    assert flat(loader) == [0, 2, 3]

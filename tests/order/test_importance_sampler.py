@@ -128,3 +128,28 @@ def test_a_bad_update_changes_nothing(indices, scores, error, message):
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises(ValueError, match=message):
         bl.ImportanceSampler(*arguments)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_peek_does_not_put_an_update_off(workers):
+    sampler = bl.ImportanceSampler(np.zeros(100))
+    loader = bl.DataLoader(np.arange(100), 50, sampler=sampler, seed=0, num_workers=workers)
+    next(iter(loader))
+    sampler.update(np.arange(90), np.full(90, -np.inf))
+    assert np.concatenate(list(loader)).min() == 90
+
+
+def test_a_batch_of_replaced_scores_is_refused_and_not_made_up():
+    sampler = bl.ImportanceSampler(np.zeros(100))
+    loader, firsts, states = bl.DataLoader(np.arange(100), 50, sampler=sampler, seed=0), [], []
+    for number in range(3):
+        states.append(loader.state_dict())
+        first, _ = loader
+        firsts.append(first.tolist())
+        sampler.update(np.arange(100), np.random.default_rng(number).normal(0, 3, 100))
+    assert loader.batch(0, 2).tolist() == firsts[2]
+    assert [loader.batch(state=state).tolist() for state in states] == firsts
+    for _ in range(2):
+        with pytest.raises(bl.Error, match="to rebuild epoch 1"):
+            loader.batch(0, 1)
+        loader.load_state_dict(loader.state_dict())

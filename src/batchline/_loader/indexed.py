@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from batchline._context.ranks import Ranks
-from batchline._errors import EmptyError, StateError
+from batchline._errors import EmptyError, Error, StateError
 from batchline._loader.cursor import Mark, Progress
 from batchline._loader.job import BatchJob
 from batchline._loader.options import Batching, Placement
@@ -30,6 +30,7 @@ class IndexedFeed:
         self._epoch: int | None = None  # the one that the sampler was last set to
         self._begun: Progress | None = None
         self._extra_at_start: Any = None
+        self._epoch_before: int | None = None  # of a sampler to which it matters whether an epoch has begun
         self._spent = False
         self._left_at = 0  # a foreign sampler's own `epoch`, when the loader last touched it
 
@@ -122,7 +123,9 @@ class IndexedFeed:
             if plan.batched and isinstance(size := getattr(sampler, "batch_size", None), int):
                 fingerprint["batch_size"] = size
         order = {"length": plan.length, "sampler": brief(fingerprint)}
-        return order if plan.own_share[1] == 1 else {**order, "presplit": plan.own_share[1]}
+        replicas = [count for part in nested(sampler) if type(count := getattr(part, "num_replicas", None)) is int]
+        shares = plan.own_share[1] if plan.own_share[1] > 1 else max(replicas, default=1)
+        return order if shares == 1 else {**order, "presplit": shares}
 
     def save(self, mark: Mark, running: Progress | None) -> State:
         plan = self._plan()
@@ -153,6 +156,8 @@ class IndexedFeed:
         plan = self._plan()
         if self._foreign:
             self._rewind(plan.sampler, progress)
+        if hasattr(plan.sampler, "_swap_epoch") and progress is not self._begun:
+            self._epoch_before = plan.sampler._swap_epoch(progress.epoch)
         set_sampler_epoch(plan.sampler, progress.epoch)
         self._epoch, self._begun, self._left_at = progress.epoch, progress, self._samplers_epoch()
         here, next_epoch = (
@@ -170,7 +175,10 @@ class IndexedFeed:
         return results if ahead is None else _fetching_ahead(results, ahead)
 
     def wake(self, progress: Progress) -> None:
-        """All waiting is for the workers."""
+        """All waiting is for the workers. A peek leaves the sampler as if its epoch had not begun."""
+        if progress is self._begun and progress.was_peek and self._epoch_before is not None:
+            self._plan().sampler._swap_epoch(self._epoch_before)
+            self._epoch_before = None
 
     def close(self) -> None:
         """Nothing is kept between passes."""
@@ -191,19 +199,36 @@ class IndexedFeed:
     def task_at(self, where: Mark | State) -> Task:
         """The task that follows a place. The loader stays where it is."""
         mark, plan = (where.mark, self._plan_for(where)) if isinstance(where, State) else (where, self._plan())
+        told = self._epoch
         if _is_stateful(plan.sampler):
-            extra = where.extra if isinstance(where, State) else self._extra_at_start
-            plan = copy.deepcopy(plan)
+            extra = where.extra if isinstance(where, State) else self._extra_for(plan.sampler, mark.epoch)
+            plan, told = copy.deepcopy(plan), None  # a state may bring an epoch of its own
             if extra is not None:
                 plan.sampler.load_state_dict(copy.deepcopy(extra))
         elif _is_one_shot(plan.sampler):
             raise TypeError(
                 "the sampler is an iterator, which cannot be replayed: pass a list, or a class with __iter__"
             )
-        for task in plan.tasks(*mark, current=lambda: self._epoch, single=True):
+        for task in plan.tasks(*mark, current=lambda: told, single=True):
             self._left_at = self._samplers_epoch() if self._epoch is None else self._left_at
             return task
         raise IndexError(f"this rank has no batch at position {mark.position} of epoch {mark.epoch}")
+
+    def _extra_for(self, sampler: Any, epoch: int) -> Any:
+        """A stateful sampler's state at an epoch's start, or `None` if its present one serves."""
+        begun = self._begun
+        if not self._foreign:
+            known = not hasattr(sampler, "_remembers") or sampler._remembers(epoch)
+        elif begun is None or (epoch == begun.epoch + 1 and begun.ended):
+            return None
+        else:
+            known = epoch == begun.epoch or any(hasattr(part, "set_epoch") for part in nested(sampler))
+        if not known:
+            raise Error(
+                f"{type(sampler).__name__} does not hold what it needs to rebuild epoch {epoch}: "
+                "pass batch() a state that was saved in that epoch"
+            )
+        return self._extra_at_start
 
     def task_after(self, state: State) -> Task:
         """The next task of a run that resumed from the state: at an epoch's end, that is the next epoch's first."""

@@ -254,6 +254,7 @@ class _Loading:
 
     def _failed(self, error: Exception, index: Any) -> None:
         if not isinstance(error, Skip):
+            vars(error).setdefault("__notes__", [])  # a frozen dataclass would refuse that to add_note
             error.add_note(
                 f"while loading the sample at {self._job.name(self._task, index)} in epoch {self._task.epoch}"
             )

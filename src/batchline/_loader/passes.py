@@ -106,7 +106,10 @@ class Pass:
         crew = settled(setup.crew, setup.ranks(), setup.feed.user_code, off_thread=loop is not None)
         setup.feed.job.pass_seed = epoch_seed(progress.seed, progress.epoch)
         self._shift = Shift(setup.staff, crew, setup.feed.job)
-        results = setup.feed.run(progress, self._shift, loop)
+        try:
+            results = setup.feed.run(progress, self._shift, loop)
+        except (StopIteration, StopAsyncIteration) as error:  # from a set_epoch, where it would pass for the end
+            raise Failure(error).take() from error
         self._results = results if self._stage is None else self._stage.run(results)
         return self._results
 

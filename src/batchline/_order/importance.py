@@ -46,6 +46,7 @@ class ImportanceSampler:
         # Epochs after `_updated_in` draw from `_latest`, and the others from `_earlier`. -1 is before the first.
         self._earlier = self._latest = _Scores(values, self._temperature)
         self._epoch = self._updated_in = -1
+        self._kept_since = 0  # the first epoch whose scores are still here
 
     @property
     def scores(self) -> NDArray[np.float64]:
@@ -90,6 +91,8 @@ class ImportanceSampler:
         values[indices] = scores
         if may_leave_none:
             _drawable(values)
+        if earlier is self._latest:
+            self._kept_since = self._updated_in + 1
         self._earlier, self._latest, self._updated_in = earlier, _Scores(values, self._temperature), self._epoch
 
     def state_dict(self) -> dict[str, Any]:
@@ -108,6 +111,15 @@ class ImportanceSampler:
         except (TypeError, ValueError) as error:
             raise StateError(f"the state does not fit this ImportanceSampler: {error}") from None
         self._epoch, self._updated_in, self._earlier, self._latest = epoch, updated_in, earlier, latest
+        self._kept_since = updated_in + (earlier is latest)
+
+    def _remembers(self, epoch: int) -> bool:
+        return epoch >= self._kept_since or epoch == self._epoch
+
+    def _swap_epoch(self, epoch: int) -> int:
+        """As `set_epoch`, but it returns the one before, and takes that back too."""
+        before, self._epoch = self._epoch, epoch
+        return before
 
     def _in_force(self) -> _Scores:
         return self._latest if self._epoch > self._updated_in or self._updated_in < 0 else self._earlier

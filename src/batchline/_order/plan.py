@@ -172,7 +172,7 @@ class Plan:
         return tasks if isinstance(found, np.ndarray) and self._outside(found) is None else self._checked(tasks)
 
     def _spares(self, order: Any, seed: int, positions: Indices, size: int) -> Any:
-        count = max(8, 64 // max(size, 1))
+        count = max(8, -(-64 // max(size, 1)))
         if hasattr(self.sampler, "_spares"):
             return self.sampler._spares(positions, seed, count)
         key = mix(seed, _SPARE)

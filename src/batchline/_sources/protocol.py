@@ -11,7 +11,7 @@ A source has `__len__` and `__getitem__`. It may add `__getitems__(indices)` (a 
 """
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 
@@ -24,7 +24,8 @@ def runs_user_code(thing: Any) -> bool:
 
 def batch_method(dataset: Any, name: str) -> Callable[[Any], Any] | None:
     """The dataset's `__getbatch__` or `__getitems__`, unless that would bypass a subclass's own `__getitem__`."""
-    if type(dataset) is loaded_class("torch.utils.data", "Subset") and not batch_method(dataset.dataset, name):
+    pytorchs = getattr(getattr(type(dataset), name, None), "__module__", None) == "torch.utils.data.dataset"
+    if pytorchs and not any(batch_method(inner, name) for inner in _inside(dataset)):
         return None  # its __getitems__ would only be a loop, in which no sample has a key of its own
     # Looked for on the class: a wrapper whose __getattr__ forwards everything has not got the method itself.
     for kind in type(dataset).__mro__:
@@ -53,14 +54,19 @@ def hooks(dataset: Any, name: str) -> list[Callable[[int], Any]]:
 
 
 def _wrapped(dataset: Any) -> Iterator[Any]:
-    """As `parts`, and through PyTorch's views too."""
+    """As `parts`, and through columns and PyTorch's views too."""
     for part in parts(dataset):
         yield part
-        if is_a(part, "torch.utils.data", "Subset"):
-            yield from _wrapped(part.dataset)
-        elif is_a(part, "torch.utils.data", "ConcatDataset"):
-            for inner in part.datasets:
-                yield from _wrapped(inner)
+        for inner in _inside(part):
+            yield from _wrapped(inner)
+
+
+def _inside(dataset: Any) -> Iterable[Any]:
+    if is_a(dataset, "torch.utils.data", "Subset"):
+        return [dataset.dataset]
+    if is_a(dataset, "torch.utils.data", "ConcatDataset") or is_a(dataset, "torch.utils.data", "StackDataset"):
+        return dataset.datasets.values() if isinstance(dataset.datasets, dict) else dataset.datasets
+    return dataset._columns if is_a(dataset, "batchline._sources.arrays", "Arrays") else ()
 
 
 def loaded_class(module: str, name: str) -> Any:
