@@ -4,6 +4,7 @@ Each run is one shuffled epoch with the workers' start and end included, and the
 batch. Memory is the proportional set size of the whole process tree, taken in the middle of each epoch.
 """
 
+import multiprocessing
 import sys
 import time
 from functools import partial
@@ -51,11 +52,27 @@ def epoch_rate(loader):
     return lambda: len(loader.dataset) / seconds(read)
 
 
-def compare(work, dataset, target="", workers=2, persistent=False):
-    with bl.DataLoader(dataset, 64, True, num_workers=workers, persistent_workers=persistent, output="torch") as ours:
+def bare_forks(dataset):
+    def load(indices):
+        for start in range(0, len(indices), 64):
+            bl.collate([dataset[index] for index in indices[start : start + 64]])
+
+    def run():
+        halves = np.random.default_rng().permutation(len(dataset)).reshape(2, -1).tolist()
+        forks = [multiprocessing.get_context("fork").Process(target=load, args=(half,)) for half in halves]
+        for fork in forks:
+            fork.start()
+        for fork in forks:
+            fork.join()
+
+    return lambda: len(dataset) / seconds(run)
+
+
+def compare(work, dataset, target="", workers=2, instead=None, **options):
+    with bl.DataLoader(dataset, 64, True, num_workers=workers, output="torch", **options) as ours:
         theirs = partial(torch.utils.data.DataLoader, dataset, 64, True)
-        runs = {0: epoch_rate(theirs()), 2: epoch_rate(theirs(num_workers=2, persistent_workers=persistent))}
-        found = medians({"ours": epoch_rate(ours), **runs})
+        runs = {0: epoch_rate(theirs()), 2: epoch_rate(theirs(num_workers=2, **options))}
+        found = medians({"ours": instead or epoch_rate(ours), **runs})
     print({name: figure(value) for name, value in found.items()}, file=sys.stderr)
     best = max((0, 2), key=found.get)
     peer = f"torch, {best} workers: {figure(found[best])}"
@@ -86,10 +103,13 @@ def memory_by_epoch(dataset, **arguments):
 if __name__ == "__main__":
     compare("ready 3 × 224 × 224 `float32` tensors", Ready(3200), "3 ×")
     compare("dicts of a 28 × 28 `float32` array and a label", Small(60_000), "1.5 ×")
-    compare("the same, persistent workers on both sides", Small(60_000), persistent=True)
+    compare("the same, persistent workers on both sides", Small(60_000), persistent_workers=True)
     compare("the same, ours with no workers", Small(60_000), workers=0)
-    compare("dicts of a 28 × 28 `float32` tensor and a label", Small(60_000, torch.from_numpy), "1.5 ×")
-    compare("the same, ours with no workers", Small(60_000, torch.from_numpy), workers=0)
+    tensors = Small(60_000, torch.from_numpy)
+    compare("dicts of a 28 × 28 `float32` tensor and a label", tensors, "1.5 ×")
+    compare("the same, `prefetch_factor=16` on both sides", tensors, prefetch_factor=16)
+    compare("the same, ours with no workers", tensors, workers=0)
+    compare("the same, the limit: two forks that collate and hand nothing over", tensors, instead=bare_forks(tensors))
     compare("samples that spend their time in Python", PurePython(3200), "1 ×")
     small = Small(6400)
     found = medians(

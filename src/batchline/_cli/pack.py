@@ -17,9 +17,9 @@ import click
 
 from batchline._cli.output import Report, counted, progress, reports, some
 from batchline._errors import EmptyError, Error, FormatError
-from batchline._formats.shard_writer import _PATTERN, ShardWriter
+from batchline._formats.shard_writer import SHARD_PATTERN, ShardWriter
 from batchline._loader.loader import DataLoader
-from batchline._sources.image_folder import _EXTENSIONS as IMAGE_SUFFIXES
+from batchline._sources.image_folder import IMAGE_SUFFIXES
 from batchline._storage.atomic import new_file
 
 _LITTER = ("__macosx", "__pycache__", "thumbs.db", "desktop.ini")
@@ -124,7 +124,7 @@ def _all_or_nothing(pattern: str) -> Iterator[tuple[str, list[str]]]:
 
 
 def _check_pattern(pattern: str, folder: str, force: bool) -> None:
-    if not _PATTERN.fullmatch(pattern) or "://" in pattern:
+    if not SHARD_PATTERN.fullmatch(pattern) or "://" in pattern:
         raise click.UsageError(f"PATTERN must be a local path with one number, as out/train-%06d.tar, not {pattern}")
     inside = os.path.realpath(folder)
     if os.path.commonpath([inside, os.path.realpath(pattern % 0)]) == inside:

@@ -19,13 +19,12 @@ from batchline._errors import EmptyError, Error
 from batchline._formats.find_files import find_files
 from batchline._sources.arrays import Arrays
 from batchline._sources.batch_files import BatchFiles
-from batchline._sources.image_folder import _EXTENSIONS as IMAGE_SUFFIXES
-from batchline._sources.image_folder import ImageFolder
+from batchline._sources.image_folder import IMAGE_SUFFIXES, ImageFolder
 from batchline._sources.shards import Shards
 from batchline._sources.table import Table
 from batchline._storage.braces import expand_braces
 from batchline._storage.places import is_pipe, is_remote, local_path, redact
-from batchline._storage.urls import _TAR_NAME
+from batchline._storage.urls import TAR_NAME
 
 TABLE_SUFFIXES = (
     *(".parquet", ".pq", ".arrow", ".feather", ".ipc", ".arrows"),
@@ -138,7 +137,7 @@ def _has_partitions(folder: str) -> bool:
 
 def _kind_of_file(name: str) -> str | None:
     name = name.lower()
-    if _TAR_NAME.search(name):
+    if TAR_NAME.search(name):
         return "shards"
     if re.fullmatch(r"batch_[0-9]+\.bin", os.path.basename(name)):
         return "batches"

@@ -17,7 +17,7 @@ from batchline._errors import EmptyError, FormatError, WorkerError
 from batchline._formats.batch_file import read_layout
 from batchline._loader.loader import DataLoader
 from batchline._sources.arrays import Arrays
-from batchline._sources.batch_files import _find as find_batch_files
+from batchline._sources.batch_files import find_batch_files
 from batchline._storage.places import is_remote
 from batchline._storage.urls import resolve
 from batchline._workers.cores import share_of_cores

@@ -17,7 +17,7 @@ from batchline._formats.encoders import encode_field, gzip_writer
 from batchline._storage.atomic import Draft, new_file
 from batchline._storage.places import redact
 
-_PATTERN = re.compile(r"((?:[^%]|%%)*)%0?\d{0,2}d((?:[^%/]|%%)*)")
+SHARD_PATTERN = re.compile(r"((?:[^%]|%%)*)%0?\d{0,2}d((?:[^%/]|%%)*)")
 _BLOCK, _RECORD = 512, 10240
 _COMPRESSORS: dict[tuple[str, ...], Any] = {
     (".gz", ".tgz"): gzip_writer,
@@ -41,7 +41,7 @@ class ShardWriter:
         self, pattern: "str | os.PathLike[str]", *, max_count: int = 100_000, max_bytes: int | float = 10**9
     ) -> None:
         pattern = os.fsdecode(pattern)
-        if not (parts := _PATTERN.fullmatch(pattern)) or "://" in pattern or pattern.startswith("pipe:"):
+        if not (parts := SHARD_PATTERN.fullmatch(pattern)) or "://" in pattern or pattern.startswith("pipe:"):
             raise ValueError(
                 f'pattern must be a local path whose file name has one number, as "x-%06d.tar": {redact(pattern)}'
             )

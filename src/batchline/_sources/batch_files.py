@@ -29,7 +29,7 @@ class BatchFiles:
     _user_code = False
 
     def __init__(self, folder: str | os.PathLike[str], whole: bool = False) -> None:
-        self._paths = _find(os.path.abspath(local_only(folder)))
+        self._paths = find_batch_files(os.path.abspath(local_only(folder)))
         self._whole = choice("whole", whole, True, False)
         layouts = [read_layout(path) for path in self._paths]
         fields = []
@@ -76,7 +76,7 @@ class BatchFiles:
         return f"<BatchFiles: {len(self._rows)} rows in {len(self._paths)} files of {os.path.dirname(self._paths[0])}>"
 
 
-def _find(folder: str) -> list[str]:
+def find_batch_files(folder: str) -> list[str]:
     names = sorted(os.listdir(folder))
     found = sorted((int(match[1]), name) for name in names if (match := _NAME.fullmatch(name)))
     if not found:

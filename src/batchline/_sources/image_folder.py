@@ -12,7 +12,7 @@ from batchline._sources.packed import Packed
 from batchline._storage.places import local_only
 
 # torchvision's list. A longer one would number the samples differently.
-_EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
 
 
 class ImageFolder:
@@ -33,7 +33,7 @@ class ImageFolder:
         self._paths = Packed(self._find(targets))
         self.targets = np.array(targets, np.int64)
         if not targets:
-            raise EmptyError(f"the folders in {self._root} hold no file that ends in {', '.join(_EXTENSIONS)}")
+            raise EmptyError(f"the folders in {self._root} hold no file that ends in {', '.join(IMAGE_SUFFIXES)}")
         counts = np.bincount(self.targets, minlength=len(self.classes))
         if unused := [name for name, count in zip(self.classes, counts, strict=True) if not count]:
             names = ", ".join(map(repr, unused[:5])) + (f" and {len(unused) - 5} more" if len(unused) > 5 else "")
@@ -75,6 +75,6 @@ def _walk(root: str, folder: str, above: tuple[tuple[int, int], ...]) -> Iterato
     for entry in _visible(path):
         if entry.is_dir():
             yield from _walk(root, os.path.join(folder, entry.name), (*above, identity))
-        elif entry.name.lower().endswith(_EXTENSIONS):
+        elif entry.name.lower().endswith(IMAGE_SUFFIXES):
             files.append(entry.name)
     yield folder, files

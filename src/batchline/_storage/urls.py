@@ -18,7 +18,7 @@ Urls: TypeAlias = "str | os.PathLike[str] | Iterable[str | os.PathLike[str]]"
 Options: TypeAlias = Mapping[str, Any] | None
 
 COMPRESSED_SUFFIXES = (".tgz", ".tbz", ".tbz2", ".txz", ".tzst", ".gz", ".bz2", ".xz", ".zst", ".zstd")
-_TAR_NAME = re.compile(r"\.(tar(\.(gz|bz2|xz|zstd?))?|tgz|tbz2?|txz|tzst)$", re.IGNORECASE)
+TAR_NAME = re.compile(r"\.(tar(\.(gz|bz2|xz|zstd?))?|tgz|tbz2?|txz|tzst)$", re.IGNORECASE)
 _URL_AS_PATH = re.compile(r"(https?|s3|gs|az):/[^/]")
 _SEPARATOR = re.compile(r"::(?![0-9a-fA-F:.]*\])")  # but not within an IPv6 address
 
@@ -46,7 +46,7 @@ def resolve(urls: Urls, storage_options: Options = None) -> Listed:
     listed, patterns = Listed(), list(_patterns(urls))
     for pattern in patterns:
         names = [pattern] if "{" not in pattern or _exists(pattern) else expand_braces(pattern)
-        if _TAR_NAME.search(pattern) and not glob.has_magic(pattern):
+        if TAR_NAME.search(pattern) and not glob.has_magic(pattern):
             listed.urls += names
             continue
         for name in names:
@@ -106,7 +106,7 @@ def _matches(name: str, options: Options) -> list[str]:
         return [name] if is_web(name) else _objects(name, options)
     path = local_path(name)
     if os.path.isdir(path):
-        found = [os.path.join(path, file) for file in os.listdir(path) if _TAR_NAME.search(file) and file[0] != "."]
+        found = [os.path.join(path, file) for file in os.listdir(path) if TAR_NAME.search(file) and file[0] != "."]
         if not found:
             raise FileNotFoundError(f"no tar file lies directly in the folder {name}; for subfolders, use **/*.tar")
     elif glob.has_magic(path) and not os.path.exists(path):
@@ -120,7 +120,7 @@ def _matches(name: str, options: Options) -> list[str]:
 
 def _prefer_tars(names: list[str]) -> list[str]:
     """`data/*` means the shards, and not the lists and tables beside them."""
-    return [name for name in names if _TAR_NAME.search(name)] or names
+    return [name for name in names if TAR_NAME.search(name)] or names
 
 
 def _objects(name: str, options: Options) -> list[str]:
@@ -139,7 +139,7 @@ def _objects(name: str, options: Options) -> list[str]:
     deep = "/" in name[len(folder) :] or "**" in name
     found = [key for key in list_objects(folder + signed, options, deep) if rule.fullmatch(key)]
     found = [key for key in found if not key.rpartition("/")[2].startswith(".")]
-    found = [key for key in found if _TAR_NAME.search(key)] if name.endswith("/") else _prefer_tars(found)
+    found = [key for key in found if TAR_NAME.search(key)] if name.endswith("/") else _prefer_tars(found)
     if not found:
         raise FileNotFoundError(f"no shard matches {redact(name)}")
     return sorted(folder + key + signed for key in found)
