@@ -176,8 +176,8 @@ class IndexedFeed:
 
     def wake(self, progress: Progress) -> None:
         """All waiting is for the workers. A peek leaves the sampler as if its epoch had not begun."""
-        if progress is self._begun and progress.was_peek and self._epoch_before is not None:
-            self._plan().sampler._swap_epoch(self._epoch_before)
+        if self._planned and progress is self._begun and progress.was_peek and self._epoch_before is not None:
+            self._planned[1].sampler._swap_epoch(self._epoch_before)
             self._epoch_before = None
 
     def close(self) -> None:

@@ -9,7 +9,6 @@ import numpy as np
 from batchline._collate.tree import is_tensor
 from batchline._sources.arrays import Arrays, is_column
 from batchline._sources.protocol import is_a
-from batchline._storage.places import shown
 
 _TABLES = (("pandas", "DataFrame"), ("polars", "DataFrame"), ("pyarrow", "Table"), ("pyarrow", "RecordBatch"))
 _ARRAYS = (("pandas", "Series"), ("jax", "Array"))
@@ -24,6 +23,8 @@ def as_source(data: Any) -> Any:
     if isinstance(data, str | bytes | os.PathLike):
         if is_column(data):
             return Arrays(data)
+        from batchline._storage.places import shown
+
         raise TypeError(
             f"{shown(data)} is text or a path, not a dataset: open it with Shards, ImageFolder, Table, Tokens, "
             "BatchFiles or Arrays"

@@ -14,7 +14,6 @@ from batchline._collate.tree import copied, is_tensor
 from batchline._errors import FormatError
 from batchline._native.core import Gather
 from batchline._sources.protocol import is_a, runs_user_code
-from batchline._storage.places import local_only
 
 _IN_MEMORY = ("pandas", "polars", "pyarrow", "jax", "jaxlib", "xarray")
 
@@ -145,6 +144,8 @@ def _column(key: Any, value: Any) -> Any:
 
 
 def _map_npy(path: Any) -> NDArray[Any]:
+    from batchline._storage.places import local_only
+
     try:
         return np.lib.format.open_memmap(local_only(path), mode="r")
     except OSError:
