@@ -146,12 +146,17 @@ def _is_code(values: Any, plain: Any) -> bool:
 
 
 def _cast(values: Any) -> Any:
-    for kind in (pa.int64(), pa.uint64(), pa.float64()):
-        if kind == pa.float64() and _fits(values, _WHOLE) and _share(values, r"^\+"):
-            return _cast(pc.utf8_ltrim(values, "+"))  # Arrow takes a plus sign only in floats
-        try:
-            values[:_PROBE].cast(kind)
-            return values.cast(kind)
-        except pa.ArrowInvalid:
-            continue
-    return None
+    for kind in (pa.int64(), pa.uint64()):
+        if (integers := _cast_to(kind, values)) is not None:
+            return integers
+    if _fits(values, _WHOLE) and _share(values, r"^\+"):  # Arrow takes a plus sign only in floats
+        return _cast(pc.utf8_ltrim(values, "+"))
+    return _cast_to(pa.float64(), values)
+
+
+def _cast_to(kind: Any, values: Any) -> Any:
+    try:
+        values[:_PROBE].cast(kind)
+        return values.cast(kind)
+    except pa.ArrowInvalid:
+        return None

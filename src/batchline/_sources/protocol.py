@@ -69,13 +69,10 @@ def _inside(dataset: Any) -> Iterable[Any]:
     return dataset._columns if is_a(dataset, "batchline._sources.arrays", "Arrays") else ()
 
 
-def loaded_class(module: str, name: str) -> Any:
-    """A library's class if that has been imported. If not, nothing can be an instance of it."""
-    return getattr(sys.modules.get(module), name, None)
-
-
 def is_a(value: Any, module: str, name: str) -> bool:
-    return (kind := loaded_class(module, name)) is not None and isinstance(value, kind)
+    """Imports nothing: if the library has not been imported, nothing can be an instance of its class."""
+    kind = getattr(sys.modules.get(module), name, None)
+    return kind is not None and isinstance(value, kind)
 
 
 def describe(dataset: Any, index: Any) -> str:

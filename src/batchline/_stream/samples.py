@@ -107,10 +107,9 @@ class Unbatched(Stage):
 
 def _rows(batch: Any, depth: int) -> Sequence[Any]:
     """A list or array has a value for each sample; any other container has a field in each place."""
-    by_field = isinstance(batch, FieldList)
-    if (isinstance(batch, list) and not by_field) or (
-        (isinstance(batch, np.ndarray) or is_tensor(batch)) and batch.ndim
-    ):
+    if isinstance(batch, FieldList):
+        return list(map(list, _rows(tuple(batch), depth)))
+    if isinstance(batch, list) or ((isinstance(batch, np.ndarray) or is_tensor(batch)) and batch.ndim):
         return list(batch)
     if (found := fields(batch)) is None:
         raise TypeError(f"a batch is made of arrays and lists with a value for each sample, not of {shown(batch)}")
@@ -118,4 +117,4 @@ def _rows(batch: Any, depth: int) -> Sequence[Any]:
     keys, columns = found[0], [_rows(value, depth + 1) for value in found[1]]
     if len(set(map(len, columns))) > 1:
         raise ValueError(f"a batch's fields differ in length: {dict(zip(keys, map(len, columns), strict=True))}")
-    return [rebuild([] if by_field else batch, keys, list(values)) for values in zip(*columns, strict=True)]
+    return [rebuild(batch, keys, list(values)) for values in zip(*columns, strict=True)]

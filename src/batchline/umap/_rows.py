@@ -153,8 +153,8 @@ def _inputs_of(batch: Any) -> tuple[Any, list[str] | None]:
     if not isinstance(batch, Mapping):
         return batch, None
     fields = {key: value for key, value in batch.items() if not str(key).startswith("__")}
-    if "x" in fields and _numbers(fields["x"]).ndim > 1:
-        return fields["x"], None
+    if "x" in fields and (x := _numbers(fields["x"])).ndim > 1:
+        return x, None
     columns = [_numbers(value, f"field {key!r} of x") for key, value in fields.items()]
     if columns and all(column.ndim == 1 for column in columns):
         return np.stack(columns, axis=1), list(map(str, fields))
