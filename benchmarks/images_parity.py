@@ -18,7 +18,7 @@ from torchvision.transforms import functional
 
 import batchline as bl
 from batchline._context.running import draw_key, keyed
-from batchline._vision import geometry
+from batchline._transforms import geometry
 
 BOXES = 10_000
 misses = []

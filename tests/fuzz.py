@@ -95,7 +95,7 @@ def read_by_index(path, index):
 
 def fuzz_tar(rng, folder):
     """The index and the stream must agree, and an index that is itself damaged must do no harm."""
-    from batchline._formats.tar_stream import read_samples
+    from batchline._formats.tar.stream import read_samples
     from batchline._native.tar import Damage, Splitter, Unreadable, build_index
 
     (path := folder / "a.tar").write_bytes(data := mutated_tar(rng))

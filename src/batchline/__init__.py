@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from batchline._context.running import epoch, rng, worker_info
     from batchline._errors import EmptyError, Error, FormatError, LoaderTimeout, Skip, StateError, WorkerError
     from batchline._formats.batch_file import write_batch_file
-    from batchline._formats.shard_writer import ShardWriter
+    from batchline._formats.tar.writer import ShardWriter
     from batchline._loader.loader import DataLoader
     from batchline._order.basic import RandomSampler, SequentialSampler
     from batchline._order.bucket import BucketSampler
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from batchline._sources.tokens import Tokens
     from batchline._sources.views import Concat, Subset, random_split
     from batchline._stream.stream import Stream
-    from batchline._vision.crops import CenterCrop, RandomResizedCrop
+    from batchline._transforms.crops import CenterCrop, RandomResizedCrop
     from batchline._workers.numa import Numa
 
 __version__ = "0.1.0"
@@ -87,7 +87,7 @@ _HOMES = {
     "_context.running": ["epoch", "rng", "worker_info"],
     "_errors": ["EmptyError", "Error", "FormatError", "LoaderTimeout", "Skip", "StateError", "WorkerError"],
     "_formats.batch_file": ["write_batch_file"],
-    "_formats.shard_writer": ["ShardWriter"],
+    "_formats.tar.writer": ["ShardWriter"],
     "_loader.loader": ["DataLoader"],
     "_order.basic": ["RandomSampler", "SequentialSampler"],
     "_order.bucket": ["BucketSampler"],
@@ -107,7 +107,7 @@ _HOMES = {
     "_sources.tokens": ["Tokens"],
     "_sources.views": ["Concat", "Subset", "random_split"],
     "_stream.stream": ["Stream"],
-    "_vision.crops": ["CenterCrop", "RandomResizedCrop"],
+    "_transforms.crops": ["CenterCrop", "RandomResizedCrop"],
     "_workers.numa": ["Numa"],
 }
 

@@ -21,8 +21,8 @@ from support import run_script, same, through_json
 
 import batchline as bl
 from batchline._workers import actors
-from batchline._workers.protocol import Crew
-from batchline._workers.staff import Shift, Staff
+from batchline._workers.manager import WorkerLease, WorkerManager
+from batchline._workers.protocol import WorkerConfig
 
 hush_ray()
 
@@ -155,9 +155,9 @@ def test_pinned_tasks_run_in_order_on_their_worker(cluster):
             self.count += 1
             return self.worker, self.count
 
-    shift = Shift(Staff(), Crew(2, "ray", prefetch_factor=8), Counting())
-    results = [result for _, result in shift.run(Task(turn % 2) for turn in range(400))]
-    shift.end(sound=True)
+    lease = WorkerLease(WorkerManager(), WorkerConfig(2, "ray", prefetch_factor=8), Counting())
+    results = [result for _, result in lease.run(Task(turn % 2) for turn in range(400))]
+    lease.end(sound=True)
     assert results == [(turn % 2, turn // 2 + 1) for turn in range(400)]
 
 
@@ -238,8 +238,8 @@ def test_a_timeout_names_the_sample(cluster):
     with on_ray(dataset, timeout=600) as loader:
         batches = iter(loader)
         next(batches)
-        window = batches._shift._station.window
-        window._crew = dataclasses.replace(window._crew, timeout=1.0)  # the start may take any time
+        window = batches._lease._station.window
+        window._config = dataclasses.replace(window._config, timeout=1.0)  # the start may take any time
         with pytest.raises(bl.LoaderTimeout, match="worker 0 is in the sample at index 6"):
             next(batches)
 

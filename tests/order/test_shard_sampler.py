@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from orders import assert_in_proportion, epoch, seeds
 
 import batchline as bl
-from batchline._order.deal import Deal
+from batchline._order.partition import RankPartition
 
 counts = st.lists(st.integers(0, 9) | st.integers(60, 90), max_size=12)
 lanes = st.integers(1, 20)
@@ -67,9 +67,11 @@ def test_ranks_together_fetch_little_more_than_the_data(world_size, spread):
     sampler = bl.ShardSampler(counts)._adapt(world_size, None)
     shards, total, fetched = shards_of(counts, epoch(sampler)), len(sampler), 0
     for rank in range(world_size):
-        deal = Deal(16, rank, world_size)
+        partition = RankPartition(16, rank, world_size)
         mine = [
-            position for step in range(deal.steps(total)) for position in deal.share(deal.start_of(step, total), total)
+            position
+            for step in range(partition.steps(total))
+            for position in partition.share(partition.start_of(step, total), total)
         ]
         fetched += counts[np.unique(shards[mine])].sum()
     assert fetched <= 1.2 * total

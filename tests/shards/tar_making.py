@@ -6,8 +6,8 @@ import tarfile
 import numpy as np
 
 import batchline as bl
-from batchline._formats.tar_stream import read_samples
-from batchline._storage.reading import open_stream
+from batchline._formats.tar.stream import read_samples
+from batchline._io.reading import open_stream
 
 
 def member(name, data=b"", form=tarfile.PAX_FORMAT, **attributes):

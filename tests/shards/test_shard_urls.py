@@ -8,9 +8,9 @@ from braceexpand import braceexpand
 from tar_making import numbered, saved
 
 import batchline as bl
-from batchline._storage.places import redact
-from batchline._storage.reading import open_stream
-from batchline._storage.urls import expand, resolve
+from batchline._io.locations import redact
+from batchline._io.reading import open_stream
+from batchline._io.urls import expand, resolve
 
 
 @pytest.fixture(autouse=True)

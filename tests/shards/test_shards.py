@@ -13,8 +13,8 @@ from support import check_promises, run_script, same
 from tar_making import archive, member, npy, numbered, saved
 
 import batchline as bl
+from batchline._io import parallel
 from batchline._sources import shard_files
-from batchline._storage import parallel
 
 
 def write(folder, counts, ending="tar", compress=bytes):

@@ -15,7 +15,7 @@ from PIL import Image
 import batchline as bl
 from batchline._context.running import draw_key, keyed
 from batchline._native.image import render
-from batchline._vision import geometry
+from batchline._transforms import geometry
 
 FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
 PHOTO = photo(150, 200)

@@ -97,7 +97,7 @@ def test_a_damaged_image_in_a_shard_is_named_by_its_key(tmp_path):
 
 def test_it_runs_on_threads(root, monkeypatch):
     workers = []  # a process would append to its own copy
-    monkeypatch.setattr("batchline._vision.crops.draw_key", lambda: workers.append(bl.worker_info()) or 0)
+    monkeypatch.setattr("batchline._transforms.crops.draw_key", lambda: workers.append(bl.worker_info()) or 0)
     list(bl.DataLoader(bl.ImageFolder(root), 4, transform=(bl.RandomResizedCrop(8), None), num_workers=2))
     assert len(workers) == len(FILES)
     assert None not in workers

@@ -13,9 +13,9 @@ from batchline._cli.source import HELP, Source, takes_source
 from batchline._cli.user_code import Pipeline, find_object
 from batchline._collate.tree import fields, rebuild
 from batchline._errors import Error
-from batchline._loader.job import Recipe
+from batchline._loader.job import Processing
 from batchline._sources.protocol import runs_user_code
-from batchline._vision.crops import RandomResizedCrop
+from batchline._transforms.crops import RandomResizedCrop
 from batchline._workers.cores import share_of_cores
 
 _AS_GOOD = 0.95
@@ -85,8 +85,8 @@ def bench(
         pipeline = replace(pipeline, collate_fn=list)
         stages, runs = _measure(pipeline, settings, seconds)
 
-    recipe = Recipe(pipeline.transform, pipeline.collate_fn, True, "raise")
-    user_code = recipe.user_code or runs_user_code(pipeline.dataset)
+    processing = Processing(pipeline.transform, pipeline.collate_fn, True, "raise")
+    user_code = processing.user_code or runs_user_code(pipeline.dataset)
     best = choose(runs, "processes" if user_code else "threads")
     use: dict[str, Any] = {"num_workers": best.workers}
     if best.workers:

@@ -20,15 +20,15 @@ from batchline._errors import FormatError, Skip
 from batchline._formats.batch_file import Tensor
 from batchline._formats.codecs import PICKLES, Decoder, parse_fields, pick
 from batchline._formats.images import decode_image
-from batchline._formats.tar_stream import read_samples
+from batchline._formats.tar.stream import read_samples
+from batchline._io.locations import redact
+from batchline._io.reading import open_stream
+from batchline._io.shard_list import read_stats
 from batchline._sources.arrays import Arrays
 from batchline._sources.protocol import batch_method, runs_user_code
 from batchline._sources.shards import Shards
 from batchline._sources.table import Table
-from batchline._storage.places import redact
-from batchline._storage.reading import open_stream
-from batchline._storage.shard_list import read_stats
-from batchline._vision.crops import CenterCrop
+from batchline._transforms.crops import CenterCrop
 
 
 @dataclass(frozen=True)

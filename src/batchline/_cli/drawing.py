@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from batchline._cli.fields import as_numbers, is_encoded_picture, is_pillow_image, label_text
 from batchline._cli.output import printable
 from batchline._errors import FormatError, require
-from batchline._storage.atomic import new_file
-from batchline._vision.crops import CenterCrop
-from batchline._vision.inputs import picture, pillow
+from batchline._io.atomic import new_file
+from batchline._transforms.crops import CenterCrop
+from batchline._transforms.inputs import picture, pillow
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
 

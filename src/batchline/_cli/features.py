@@ -23,7 +23,7 @@ from batchline._cli.output import progress, some
 from batchline._cli.source import Source
 from batchline._cli.user_code import is_one_shot
 from batchline._errors import Error
-from batchline._vision.crops import CenterCrop
+from batchline._transforms.crops import CenterCrop
 
 _USED_UP = "the source is used up after one reading; name a function that makes it"
 

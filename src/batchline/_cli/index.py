@@ -12,11 +12,11 @@ from batchline._cli.output import Report, check_destination, counted, explain, p
 from batchline._cli.source import storage_option
 from batchline._errors import EmptyError, Error
 from batchline._formats.compression import compression
-from batchline._formats.index_file import count_in, make_index, stamp_of
+from batchline._formats.tar.index import count_in, make_index, stamp_of
+from batchline._io.atomic import new_file
+from batchline._io.locations import is_remote, local_path, redact
+from batchline._io.urls import expand
 from batchline._loader.loader import DataLoader
-from batchline._storage.atomic import new_file
-from batchline._storage.places import is_remote, local_path, redact
-from batchline._storage.urls import expand
 
 
 @click.command(short_help="Write the shard list of some shards.")

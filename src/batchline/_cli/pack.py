@@ -17,10 +17,10 @@ import click
 
 from batchline._cli.output import Report, counted, progress, reports, some
 from batchline._errors import EmptyError, Error, FormatError
-from batchline._formats.shard_writer import SHARD_PATTERN, ShardWriter
+from batchline._formats.tar.writer import SHARD_PATTERN, ShardWriter
+from batchline._io.atomic import new_file
 from batchline._loader.loader import DataLoader
 from batchline._sources.image_folder import IMAGE_SUFFIXES
-from batchline._storage.atomic import new_file
 
 _LITTER = ("__macosx", "__pycache__", "thumbs.db", "desktop.ini")
 

@@ -23,7 +23,7 @@ from batchline._cli.source import HELP, Source, takes_source
 from batchline._collate.tree import is_tensor
 from batchline._errors import Error, FormatError
 from batchline._sources.shards import Shards
-from batchline._vision.inputs import picture
+from batchline._transforms.inputs import picture
 
 _MOST_ROWS = 60
 

@@ -17,14 +17,14 @@ from batchline._cli.output import counted, some
 from batchline._cli.user_code import Pipeline, is_object_name, open_object
 from batchline._errors import EmptyError, Error
 from batchline._formats.find_files import find_files
+from batchline._io.braces import expand_braces
+from batchline._io.locations import is_pipe, is_remote, local_path, redact
+from batchline._io.urls import TAR_NAME
 from batchline._sources.arrays import Arrays
 from batchline._sources.batch_files import BatchFiles
 from batchline._sources.image_folder import IMAGE_SUFFIXES, ImageFolder
 from batchline._sources.shards import Shards
 from batchline._sources.table import Table
-from batchline._storage.braces import expand_braces
-from batchline._storage.places import is_pipe, is_remote, local_path, redact
-from batchline._storage.urls import TAR_NAME
 
 TABLE_SUFFIXES = (
     *(".parquet", ".pq", ".arrow", ".feather", ".ipc", ".arrows"),

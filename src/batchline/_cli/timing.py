@@ -9,7 +9,7 @@ from typing import Any
 from batchline._cli.user_code import Pipeline
 from batchline._context.running import keyed
 from batchline._errors import EmptyError, Skip
-from batchline._loader.job import Recipe
+from batchline._loader.job import Processing
 from batchline._loader.loader import DataLoader
 from batchline._sources.protocol import batch_method
 
@@ -53,8 +53,8 @@ def _pace(loader: DataLoader, workers: int, seconds: float) -> tuple[float, floa
 
 
 def throughput(pipeline: Pipeline, workers: int, backend: str | None, seconds: float) -> Run:
-    crew = {"num_workers": workers, "backend": backend, "persistent_workers": True} if workers else {}
-    return Run(workers, backend, *_pace(pipeline.loader(**pipeline.batching, **crew), workers, seconds))
+    config = {"num_workers": workers, "backend": backend, "persistent_workers": True} if workers else {}
+    return Run(workers, backend, *_pace(pipeline.loader(**pipeline.batching, **config), workers, seconds))
 
 
 def is_fused(pipeline: Pipeline) -> bool:
@@ -70,7 +70,7 @@ def _is_batched(pipeline: Pipeline) -> bool:
 def split(pipeline: Pipeline, seconds: float) -> dict[str, float]:
     """Seconds a sample in each stage, with one stage running at a time."""
     batched, fused = _is_batched(pipeline), is_fused(pipeline)
-    recipe = Recipe(pipeline.transform, pipeline.collate_fn, batched, "raise")
+    processing = Processing(pipeline.transform, pipeline.collate_fn, batched, "raise")
     raw = {} if fused else {"transform": None, "collate_fn": list if batched else None}
     spent = [0.0, 0.0, 0.0]
     with pipeline.loader(**pipeline.batching, **raw) as loader, keyed(0):
@@ -85,13 +85,13 @@ def split(pipeline: Pipeline, seconds: float) -> dict[str, float]:
             spent[0] += (read := perf_counter()) - started
             if not fused:
                 samples = batch if batched else [batch]
-                if recipe.transform is not None:
+                if processing.transform is not None:
                     samples = _transformed(
-                        recipe.transform, samples, Skip if pipeline.on_error == "raise" else Exception
+                        processing.transform, samples, Skip if pipeline.on_error == "raise" else Exception
                     )
                     spent[1] += perf_counter() - read
                 started = perf_counter()
-                batch = recipe.collate(samples) if samples else batch
+                batch = processing.collate(samples) if samples else batch
                 spent[2] += perf_counter() - started
         stats = loader.stats()
     each = [part / (stats.samples - before) for part in spent]

@@ -16,7 +16,7 @@ from batchline._cli import drawing
 from batchline._cli.features import read_rows
 from batchline._cli.output import Report, check_destination, counted, reports, some, tell
 from batchline._cli.source import HELP, Source, takes_source
-from batchline._storage.atomic import new_file
+from batchline._io.atomic import new_file
 
 
 @click.command(epilog=HELP, short_help="Lay a source out in two dimensions, and plot it.")

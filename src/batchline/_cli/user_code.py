@@ -13,7 +13,7 @@ import click
 
 from batchline._collate.default import collate
 from batchline._errors import Error
-from batchline._loader.job import Recipe
+from batchline._loader.job import Processing
 from batchline._loader.loader import DataLoader
 from batchline._sources.adapt import as_source, is_indexed, is_torch_stream
 
@@ -103,15 +103,15 @@ def _is_data(value: Any) -> bool:
 
 def _of_loader(loader: DataLoader) -> Pipeline:
     job: Any = loader._setup.feed.job
-    recipe: Recipe = job.recipe
+    processing: Processing = job.processing
     order = loader._batching
     batching = {"batch_size": order.batch_size, "shuffle": order.shuffle, "sampler": order.sampler}
     return Pipeline(
         loader.dataset,
-        recipe.transform and _Step(recipe.transform, recipe.deferring, recipe.user_code),
-        None if recipe._collate in (None, collate) else _Step(recipe._collate, None, recipe.user_code),
+        processing.transform and _Step(processing.transform, processing.deferring, processing.user_code),
+        None if processing._collate in (None, collate) else _Step(processing._collate, None, processing.user_code),
         {"batch_sampler": order.sampler} if order.batched else batching,
-        recipe.on_error,
+        processing.on_error,
     )
 
 

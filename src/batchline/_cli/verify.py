@@ -15,11 +15,11 @@ from batchline._cli.source import HELP, Source, takes_source
 from batchline._cli.user_code import Pipeline
 from batchline._errors import EmptyError, FormatError, WorkerError
 from batchline._formats.batch_file import read_layout
+from batchline._io.locations import is_remote
+from batchline._io.urls import resolve
 from batchline._loader.loader import DataLoader
 from batchline._sources.arrays import Arrays
 from batchline._sources.batch_files import find_batch_files
-from batchline._storage.places import is_remote
-from batchline._storage.urls import resolve
 from batchline._workers.cores import share_of_cores
 
 

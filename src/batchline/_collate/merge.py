@@ -9,7 +9,7 @@ from batchline._collate.default import common_dtype, split
 from batchline._collate.tensors import one_kind, to_tensor, torch_module
 from batchline._collate.tree import fields, is_tensor, rebuild
 from batchline._native.core import empty
-from batchline._order.protocol import Indices
+from batchline._types import Indices
 
 
 def merge(batches: Sequence[Any], sizes: list[int], places: Indices) -> Any:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from batchline._collate.tensors import is_plain_tensor, raw_view, torch_module
 from batchline._collate.tree import is_tensor, map_leaves
-from batchline._storage.parallel import cores, in_parallel
+from batchline._io.parallel import cores, in_parallel
 
 _MOST_COPIERS, _WORTH_A_THREAD = 4, 4 << 20
 

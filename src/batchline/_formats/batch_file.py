@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchline._errors import FormatError
-from batchline._storage.atomic import new_file
-from batchline._storage.places import local_only
+from batchline._io.atomic import new_file
+from batchline._io.locations import local_only
 
 MOST_AXES = 31  # NumPy 1 allows 32, and a batch of whole files adds one
 _LARGEST_EXACT = 2**24

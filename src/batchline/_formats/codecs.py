@@ -112,11 +112,13 @@ class Decoder:
                 except (ImportError, MemoryError):  # no fault of the field's, so not to be skipped as one
                     raise
                 except Exception as error:
-                    raise FormatError(f"cannot decode the field {field!r} of {place(sample)}: {error}") from error
+                    raise FormatError(
+                        f"cannot decode the field {field!r} of {describe_sample(sample)}: {error}"
+                    ) from error
         return decoded
 
 
-def place(sample: Mapping[str, Any]) -> str:
+def describe_sample(sample: Mapping[str, Any]) -> str:
     """Which sample this is, for a message."""
     key = f"sample {sample['__key__']!r}" if "__key__" in sample else "a sample"
     return f"{key} in {sample['__url__']}" if "__url__" in sample else key
@@ -152,4 +154,6 @@ def pick(sample: Mapping[str, Any], choice: Choice) -> Any:
 def missing_field(sample: Mapping[str, Any], choice: Choice, present: Iterable[str]) -> FormatError:
     names = [repr(field) for field in present if field not in ("__key__", "__url__")]
     shown = ", ".join(names[:20]) + ", …" * (len(names) > 20)
-    return FormatError(f"{place(sample)} has no field {' or '.join(map(repr, choice))}; it has {shown or 'none'}")
+    return FormatError(
+        f"{describe_sample(sample)} has no field {' or '.join(map(repr, choice))}; it has {shown or 'none'}"
+    )

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from batchline._errors import EmptyError
-from batchline._storage.places import local_only
+from batchline._io.locations import local_only
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 

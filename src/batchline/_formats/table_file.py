@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from batchline._errors import EmptyError, FormatError, require
-from batchline._formats.csv_file import read_csv
+from batchline._formats.csv.file import read_csv
 from batchline._formats.find_files import find_files
 
 pa = require("pyarrow", "table")

@@ -6,8 +6,8 @@ from typing import Any, Protocol
 from batchline._loader.cursor import Mark, Progress
 from batchline._loader.job import BatchJob
 from batchline._loader.state import State
-from batchline._order.deal import Deal
-from batchline._workers.staff import Shift
+from batchline._order.partition import RankPartition
+from batchline._workers.manager import WorkerLease
 
 
 class Feed(Protocol):
@@ -23,7 +23,7 @@ class Feed(Protocol):
     @property
     def sampler(self) -> Any: ...
 
-    def extent(self) -> tuple[Deal, int]:
+    def extent(self) -> tuple[RankPartition, int]:
         """How positions are dealt, and how many an epoch has; `TypeError` if that cannot be known."""
 
     def step_at(self, position: int) -> int: ...
@@ -34,7 +34,7 @@ class Feed(Protocol):
     def restore(self, state: State) -> None:
         """Check the state, raising `StateError` with nothing changed, and take over its `extra`."""
 
-    def run(self, progress: Progress, shift: Shift, loop: Any) -> Iterator[tuple[Any, Any]]:
+    def run(self, progress: Progress, lease: WorkerLease, loop: Any) -> Iterator[tuple[Any, Any]]:
         """From `progress.position` on: each task, which has an `end`, with its `Loaded` or its `Failure`.
 
         It is called again for the same pass after a wait was broken off. `loop` is the event loop of an `async for`.

@@ -12,11 +12,11 @@ from batchline._loader.job import BatchJob
 from batchline._loader.options import Batching, Placement
 from batchline._loader.state import State, brief, check_order
 from batchline._order.basic import RandomSampler, SequentialSampler
-from batchline._order.deal import Deal
-from batchline._order.foreign import nested
+from batchline._order.iterable import nested
+from batchline._order.partition import RankPartition
 from batchline._order.plan import Plan, Task, is_computed, set_sampler_epoch
 from batchline._sources.protocol import parts
-from batchline._workers.staff import Shift
+from batchline._workers.manager import WorkerLease
 
 
 class IndexedFeed:
@@ -75,8 +75,8 @@ class IndexedFeed:
             own_share, ranks = (ranks.rank, ranks.world_size), Ranks()
         if hasattr(sampler, "_adapt"):
             sampler = sampler._adapt(ranks.world_size, saved)
-        spares = self.job.recipe.on_error == "replace"
-        return Plan(sampler, batching.batched, batching.deal(ranks), length, spares, own_share)
+        spares = self.job.processing.on_error == "replace"
+        return Plan(sampler, batching.batched, batching.partition(ranks), length, spares, own_share)
 
     def _presplit(self) -> bool:
         presplit, sampler = self._batching.presplit, self._batching.sampler
@@ -92,25 +92,25 @@ class IndexedFeed:
             )
         return bool(presplit)
 
-    def extent(self) -> tuple[Deal, int]:
+    def extent(self) -> tuple[RankPartition, int]:
         plan = self._plan()
         if not hasattr(plan.sampler, "__len__"):
             raise TypeError(f"the loader has no length, because its {type(plan.sampler).__name__} has none")
-        return plan.deal, len(plan.sampler)
+        return plan.partition, len(plan.sampler)
 
     def step_at(self, position: int) -> int:
         plan = self._plan()
         if hasattr(plan.sampler, "__len__"):
-            return plan.deal.step_at(position, len(plan.sampler))
-        return -(-position // plan.deal.width)
+            return plan.partition.step_at(position, len(plan.sampler))
+        return -(-position // plan.partition.width)
 
     def start_of(self, step: int) -> int:
         plan = self._plan()
         if not hasattr(plan.sampler, "__len__"):
-            return step * plan.deal.width
-        if step >= (steps := plan.deal.steps(len(plan.sampler))):
+            return step * plan.partition.width
+        if step >= (steps := plan.partition.steps(len(plan.sampler))):
             raise IndexError(f"there is no step {step}: an epoch has {steps} steps")
-        return plan.deal.start_of(step, len(plan.sampler))
+        return plan.partition.start_of(step, len(plan.sampler))
 
     @staticmethod
     def _order(plan: Plan) -> dict[str, Any]:
@@ -151,7 +151,7 @@ class IndexedFeed:
         self._epoch = self._begun = None
         self._left_at = self._samplers_epoch()
 
-    def run(self, progress: Progress, shift: Shift, loop: Any) -> Iterator[tuple[Any, Any]]:
+    def run(self, progress: Progress, lease: WorkerLease, loop: Any) -> Iterator[tuple[Any, Any]]:
         self.job.enter_epoch(progress.epoch, again=True)
         plan = self._plan()
         if self._foreign:
@@ -165,9 +165,9 @@ class IndexedFeed:
             Mark(progress.seed, progress.epoch + 1, 0),
         )
         # Running a foreign sampler early could change it, and threads have one dataset, in one epoch at a time.
-        can_guess = not self._foreign and not (shift.crew.backend == "threads" and self.job.epoch_hooks)
-        results = shift.run(self._tasks(plan, here), self._tasks(plan, next_epoch) if can_guess else ())
-        if self._foreign or not self._sharded or shift.crew.backend == "ray":
+        can_guess = not self._foreign and not (lease.config.backend == "threads" and self.job.epoch_hooks)
+        results = lease.run(self._tasks(plan, here), self._tasks(plan, next_epoch) if can_guess else ())
+        if self._foreign or not self._sharded or lease.config.backend == "ray":
             return results
         from batchline._sources.shard_ahead import look_ahead
 
@@ -236,7 +236,7 @@ class IndexedFeed:
             return self.task_at(state)
         except IndexError:
             plan = self._plan()
-            if not hasattr(plan.sampler, "__len__") or plan.deal.runs(state.mark.position, len(plan.sampler)):
+            if not hasattr(plan.sampler, "__len__") or plan.partition.runs(state.mark.position, len(plan.sampler)):
                 raise
         return self.task_at(state._replace(mark=Mark(state.mark.seed, state.mark.epoch + 1, 0)))
 

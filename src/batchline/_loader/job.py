@@ -25,7 +25,7 @@ _FETCH, _COLLATE, _GLOBALS, _DATASET = range(4)
 _NOTHING: Any = object()
 
 
-class Recipe:
+class Processing:
     """What is done with samples once they are fetched."""
 
     def __init__(self, transform: Any, collate_fn: Any, batched: bool, on_error: str) -> None:
@@ -51,9 +51,11 @@ class Recipe:
 class BatchJob:
     """Loads the batches of an indexed dataset. With `seeded`, user code finds the global generators seeded."""
 
-    def __init__(self, dataset: Any, recipe: Recipe, seeded: bool, worker_init_fn: Callable[[int], Any] | None) -> None:
-        self.dataset, self.recipe = dataset, recipe
-        self.user_code = recipe.user_code or runs_user_code(dataset)
+    def __init__(
+        self, dataset: Any, processing: Processing, seeded: bool, worker_init_fn: Callable[[int], Any] | None
+    ) -> None:
+        self.dataset, self.processing = dataset, processing
+        self.user_code = processing.user_code or runs_user_code(dataset)
         self._seeded = seeded and self.user_code
         self._worker_init_fn = worker_init_fn
         self._own_process = False
@@ -62,8 +64,8 @@ class BatchJob:
         self._find_methods()
 
     def _find_methods(self) -> None:
-        self._getbatch = batch_method(self.dataset, "__getbatch__") if self.recipe.plain else None
-        self._getitems = batch_method(self.dataset, "__getitems__") if self.recipe.batched else None
+        self._getbatch = batch_method(self.dataset, "__getbatch__") if self.processing.plain else None
+        self._getitems = batch_method(self.dataset, "__getitems__") if self.processing.batched else None
         self._seed_hooks = hooks(self.dataset, "seed")
         self.epoch_hooks = hooks(self.dataset, "set_epoch")
         self._bare = self._getbatch is not None and not self.user_code and not self.epoch_hooks
@@ -173,13 +175,13 @@ class _Loading:
                 return one_kind(job._getbatch(indices.copy())), indices, ()
             except Exception as error:
                 failed_fetch = f"{error!r}"
-        if job.recipe.deferring is not None:
+        if job.processing.deferring is not None:
             try:
-                return self._assemble(job.recipe.deferring)
+                return self._assemble(job.processing.deferring)
             except Exception:
                 pass  # the plain way finds the sample, and names it
-        loaded = self._assemble(job.recipe.transform)
-        if failed_fetch and len(loaded[1]) == len(indices) and not loaded[2] and job.recipe.on_error == "raise":
+        loaded = self._assemble(job.processing.transform)
+        if failed_fetch and len(loaded[1]) == len(indices) and not loaded[2] and job.processing.on_error == "raise":
             import logging
 
             logging.getLogger("batchline").warning("__getbatch__ raised %s, but each sample loads", failed_fetch)
@@ -197,7 +199,7 @@ class _Loading:
             return None, (), tuple(self._errors)
         running.scope = Scope(self._task.epoch, self._key, _COLLATE)
         try:
-            return self._job.recipe.collate(samples), indices, tuple(self._errors)
+            return self._job.processing.collate(samples), indices, tuple(self._errors)
         except Exception as error:
             culprits = [place for place in getattr(error, "samples", ()) if type(place) is int and place < len(indices)]
             notes = [f"sample {place} is at {self._job.name(self._task, indices[place])}" for place in culprits]
@@ -210,7 +212,7 @@ class _Loading:
         if getitems is None:
             source = self._source
             # These hand out the very objects that they hold, and the user's code may write to them.
-            if type(source) in (list, tuple, dict) and source is self._job.dataset and self._job.recipe.user_code:
+            if type(source) in (list, tuple, dict) and source is self._job.dataset and self._job.processing.user_code:
                 return None, lambda index: copied(source[index])
             return None, source.__getitem__
         try:
@@ -260,7 +262,7 @@ class _Loading:
             )
             # A full disk says nothing about the sample, and passing over it would change the batches.
             full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
-            if self._job.recipe.on_error == "raise" or full:
+            if self._job.processing.on_error == "raise" or full:
                 raise error
             self._errors.append(Failure(error))
 

@@ -9,14 +9,14 @@ from batchline._errors import EmptyError, Error, integer
 from batchline._loader.cursor import Cursor, Mark
 from batchline._loader.feed import Feed
 from batchline._loader.indexed import IndexedFeed
-from batchline._loader.job import BatchJob, Recipe
-from batchline._loader.options import Batching, Destination, ErrorPolicy, Placement, checked_crew
+from batchline._loader.job import BatchJob, Processing
+from batchline._loader.options import Batching, Destination, ErrorPolicy, Placement, checked_workers
 from batchline._loader.passes import Pass, Setup, Stats
 from batchline._loader.sampler_view import SamplerView
 from batchline._loader.staging import Stage
 from batchline._loader.state import parse
 from batchline._native.core import free_idle_memory
-from batchline._order.foreign import as_indices
+from batchline._order.iterable import as_indices
 from batchline._order.plan import Task
 from batchline._sources.adapt import as_source, is_indexed
 from batchline._workers.failure import Failure
@@ -95,20 +95,24 @@ class DataLoader:
             raise TypeError(f"worker_init_fn must be a function, not {worker_init_fn!r}")
         if worker_init_fn is not None and backend == "auto":
             backend = "processes"  # such functions seed global generators, and ask PyTorch which worker this is
-        crew = checked_crew(
+        config = checked_workers(
             num_workers, backend, prefetch_factor, persistent_workers, timeout, multiprocessing_context, numa
         )
-        recipe = Recipe(transform, collate_fn, batching.batched or batching.batch_size is not None, errors.action)
+        processing = Processing(
+            transform, collate_fn, batching.batched or batching.batch_size is not None, errors.action
+        )
         source = as_source(dataset)
         if is_indexed(source, sized=batching.sampler is None):
-            feed: Feed = IndexedFeed(BatchJob(source, recipe, backend != "threads", worker_init_fn), batching, ranks)
+            feed: Feed = IndexedFeed(
+                BatchJob(source, processing, backend != "threads", worker_init_fn), batching, ranks
+            )
         else:
             from batchline._loader.stream_feed import stream_feed
 
-            feed = stream_feed(source, recipe, batching, ranks, crew, worker_init_fn)
+            feed = stream_feed(source, processing, batching, ranks, config, worker_init_fn)
         cursor = Cursor(None if seed is None else _seed(seed), ranks)
         self._batching = batching
-        self._setup = Setup(feed, cursor, ranks, crew, errors, Destination.checked(output, device, pin_memory))
+        self._setup = Setup(feed, cursor, ranks, config, errors, Destination.checked(output, device, pin_memory))
         self._passes: weakref.WeakSet[Pass] = weakref.WeakSet()
 
     def __iter__(self) -> Iterator[Any]:
@@ -128,8 +132,8 @@ class DataLoader:
 
     def __len__(self) -> int:
         """This rank's steps in a whole epoch."""
-        deal, total = self._setup.feed.extent()
-        return deal.steps(total)
+        partition, total = self._setup.feed.extent()
+        return partition.steps(total)
 
     def __bool__(self) -> bool:
         return True  # without this, `if loader:` would ask a stream for its length
@@ -241,7 +245,7 @@ class DataLoader:
         for live in list(self._passes):
             live.close()
         self._setup.feed.close()
-        self._setup.staff.close()
+        self._setup.manager.close()
         free_idle_memory()
 
     def __enter__(self) -> Self:

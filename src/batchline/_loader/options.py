@@ -6,9 +6,9 @@ from typing import Any
 
 from batchline._context.ranks import Ranks, detect
 from batchline._errors import choice, integer
-from batchline._order.deal import Deal
+from batchline._order.partition import RankPartition
 from batchline._workers.numa import Numa
-from batchline._workers.protocol import Crew
+from batchline._workers.protocol import WorkerConfig
 
 _FOREVER = 1e9  # seconds: a lock cannot wait much longer
 
@@ -52,8 +52,8 @@ class Batching:
         split = None if presplit is None else flag("presplit", presplit)
         return cls(None if batched else size, shuffle, given, batched, drop_last, flag("even_steps", even), split)
 
-    def deal(self, ranks: Ranks) -> Deal:
-        return Deal(self.batch_size or 1, ranks.rank, ranks.world_size, self.drop_last, self.even_steps)
+    def partition(self, ranks: Ranks) -> RankPartition:
+        return RankPartition(self.batch_size or 1, ranks.rank, ranks.world_size, self.drop_last, self.even_steps)
 
 
 class Placement:
@@ -111,9 +111,9 @@ class ErrorPolicy:
         return cls(on_error, float(max_errors))
 
 
-def checked_crew(
+def checked_workers(
     num_workers: Any, backend: Any, prefetch_factor: Any, persistent: Any, timeout: Any, context: Any, numa: Any
-) -> Crew:
+) -> WorkerConfig:
     """With a count of -1 for "auto", and perhaps a backend of "auto": see `settled`."""
     choice("backend", backend, "auto", "threads", "processes", "ray")
     if isinstance(num_workers, str) and num_workers != "auto":
@@ -135,7 +135,7 @@ def checked_crew(
         raise ValueError("numa cannot go with backend='ray', which places its workers itself")
     if numa is not None and not isinstance(numa.policy, str) and count != len(numa.policy):
         raise ValueError(f"the NUMA policy lists {len(numa.policy)} nodes, but num_workers is {num_workers!r}")
-    return Crew(
+    return WorkerConfig(
         count,
         backend,
         2 if prefetch_factor is None else integer("prefetch_factor", prefetch_factor, 1),
@@ -146,10 +146,10 @@ def checked_crew(
     )
 
 
-def settled(crew: Crew, ranks: Ranks, user_code: bool, off_thread: bool) -> Crew:
+def settled(config: WorkerConfig, ranks: Ranks, user_code: bool, off_thread: bool) -> WorkerConfig:
     """The crew for one pass. `off_thread` says that loading must not run in the caller's thread."""
-    count = crew.count
-    if count < 0 and crew.backend == "ray":
+    count = config.count
+    if count < 0 and config.backend == "ray":
         from batchline._workers.actor_cluster import share_of_cluster
 
         count = share_of_cluster(ranks.world_size)
@@ -157,10 +157,10 @@ def settled(crew: Crew, ranks: Ranks, user_code: bool, off_thread: bool) -> Crew
         from batchline._workers.cores import share_of_cores
 
         count = share_of_cores()
-    if off_thread or crew.timeout is not None:  # nothing can time out the thread that it runs in
+    if off_thread or config.timeout is not None:  # nothing can time out the thread that it runs in
         count = max(count, 1)
-    backend = crew.backend if crew.backend != "auto" else "processes" if user_code else "threads"
-    return replace(crew, count=count, backend=backend, rank=ranks.rank, world_size=ranks.world_size)
+    backend = config.backend if config.backend != "auto" else "processes" if user_code else "threads"
+    return replace(config, count=count, backend=backend, rank=ranks.rank, world_size=ranks.world_size)
 
 
 @dataclass(frozen=True, slots=True)

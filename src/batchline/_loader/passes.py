@@ -15,8 +15,8 @@ from batchline._loader.options import Destination, ErrorPolicy, Placement, settl
 from batchline._loader.staging import Stage
 from batchline._order.plan import epoch_seed
 from batchline._workers.failure import Failure
-from batchline._workers.protocol import Crew
-from batchline._workers.staff import Shift, Staff
+from batchline._workers.manager import WorkerLease, WorkerManager
+from batchline._workers.protocol import WorkerConfig
 
 DROPPED, END = object(), object()
 
@@ -39,10 +39,10 @@ class Setup:
     feed: Feed
     cursor: Cursor
     ranks: Placement
-    crew: Crew
+    config: WorkerConfig
     errors: ErrorPolicy
     destination: Destination
-    staff: Staff = field(default_factory=Staff)
+    manager: WorkerManager = field(default_factory=WorkerManager)
     stats: Stats = field(default_factory=Stats)
 
 
@@ -55,7 +55,7 @@ class Pass:
         self._setup, self._stats = setup, setup.stats
         self._progress: Progress | None = None
         self._results: Iterator[tuple[Any, Any]] | None = None
-        self._shift: Shift | None = None
+        self._lease: WorkerLease | None = None
         self._stage: Stage | None = None
         self._errors = self._samples = 0
         self._closed = False
@@ -103,11 +103,11 @@ class Pass:
             return iter(())
         if progress is None or self._closed:
             raise Error("this iterator was closed before its epoch's end; a new `for` loop begins the next pass")
-        crew = settled(setup.crew, setup.ranks(), setup.feed.user_code, off_thread=loop is not None)
+        config = settled(setup.config, setup.ranks(), setup.feed.user_code, off_thread=loop is not None)
         setup.feed.job.pass_seed = epoch_seed(progress.seed, progress.epoch)
-        self._shift = Shift(setup.staff, crew, setup.feed.job)
+        self._lease = WorkerLease(setup.manager, config, setup.feed.job)
         try:
-            results = setup.feed.run(progress, self._shift, loop)
+            results = setup.feed.run(progress, self._lease, loop)
         except (StopIteration, StopAsyncIteration) as error:  # from a set_epoch, where it would pass for the end
             raise Failure(error).take() from error
         self._results = results if self._stage is None else self._stage.run(results)
@@ -153,10 +153,10 @@ class Pass:
             # Of this rank's epoch; where that has no known length, of the samples so far, and of at least a thousand.
             size: float = max(1000, self._samples + self._errors + samples + len(failures))
             with contextlib.suppress(TypeError):
-                deal, total = self._setup.feed.extent()
+                partition, total = self._setup.feed.extent()
                 # A batch sampler's positions count batches.
                 mean = (self._samples + samples + len(failures)) / (self._progress.received + 1)  # type: ignore[union-attr]
-                size = total / deal.world_size * (1 if stride else mean)
+                size = total / partition.world_size * (1 if stride else mean)
             limit *= size
         verb = "skipped" if policy.action == "skip" else "replaced"
         for failure in failures:
@@ -170,28 +170,28 @@ class Pass:
     @property
     def shares_dataset(self) -> bool:
         """Whether threads of this pass are reading the consumer's own dataset."""
-        return (shift := self._shift) is not None and shift.crew.backend == "threads" and shift.crew.count > 0
+        return (lease := self._lease) is not None and lease.config.backend == "threads" and lease.config.count > 0
 
     def count_restarts(self) -> None:
-        if (shift := self._shift) is not None:
-            self._stats.restarts += shift.take_restarts()
+        if (lease := self._lease) is not None:
+            self._stats.restarts += lease.take_restarts()
 
     def _stop(self, sound: bool) -> None:
         self.count_restarts()
-        shift, results, self._shift, self._results = self._shift, self._results, None, None
+        lease, results, self._lease, self._results = self._lease, self._results, None, None
         try:
             if hasattr(results, "close"):
                 results.close()  # type: ignore[union-attr]
         finally:
             if self._stage is not None:
                 self._stage.end()
-            if shift is not None:
-                shift.end(sound)
+            if lease is not None:
+                lease.end(sound)
 
     def interrupt(self) -> None:
         """From any thread: end a wait in `fetch`."""
-        if (shift := self._shift) is not None:
-            shift.interrupt()
+        if (lease := self._lease) is not None:
+            lease.interrupt()
         if self._progress is not None:
             self._setup.feed.wake(self._progress)
 

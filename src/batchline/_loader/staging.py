@@ -7,8 +7,8 @@ from batchline._context.running import WorkerInfo
 from batchline._device.output import converter
 from batchline._loader.options import Destination
 from batchline._workers.failure import Failure
-from batchline._workers.protocol import Crew
-from batchline._workers.staff import Shift, Staff
+from batchline._workers.manager import WorkerLease, WorkerManager
+from batchline._workers.protocol import WorkerConfig
 
 
 class Stage:
@@ -18,7 +18,7 @@ class Stage:
         self._convert = converter(destination.output, destination.device)
         self._transfer = None
         self._ahead = destination.pin or destination.device is not None
-        self._shift: Shift | None = None
+        self._lease: WorkerLease | None = None
         if self._ahead and destination.output == "torch":
             from batchline._device.transfer import Transfer
 
@@ -27,8 +27,8 @@ class Stage:
     def run(self, results: Iterator[tuple[Any, Any]]) -> Iterator[tuple[Any, Any]]:
         if not self._ahead:
             return results
-        self._shift = Shift(Staff(), Crew(1, "threads", prefetch_factor=1), self)
-        return ((item[0], staged) for item, staged in self._shift.run(results))
+        self._lease = WorkerLease(WorkerManager(), WorkerConfig(1, "threads", prefetch_factor=1), self)
+        return ((item[0], staged) for item, staged in self._lease.run(results))
 
     def start(self, info: WorkerInfo, own_process: bool) -> None:
         """The copying thread needs no set-up."""
@@ -55,7 +55,7 @@ class Stage:
         return self.finish(self._begin(batch) if self._ahead else batch)
 
     def end(self) -> None:
-        shift, self._shift = self._shift, None
-        if shift is not None:
-            shift.interrupt()
-            shift.end(False)
+        lease, self._lease = self._lease, None
+        if lease is not None:
+            lease.interrupt()
+            lease.end(False)

@@ -7,7 +7,7 @@ from typing import Any
 from batchline._errors import StateError
 from batchline._loader.cursor import Mark, Progress
 from batchline._loader.feed import Feed
-from batchline._loader.job import Recipe
+from batchline._loader.job import Processing
 from batchline._loader.options import Batching, Placement
 from batchline._loader.state import State, check_order
 from batchline._loader.stream_job import CutJob
@@ -15,33 +15,33 @@ from batchline._loader.stream_lane import Cut, Lane, Saved, snapshot
 from batchline._loader.stream_reading import PAUSE, Reading, Supply
 from batchline._loader.stream_spec import StreamSpec
 from batchline._loader.stream_workers import LaneJob, LanesFeed
-from batchline._order.deal import Deal
+from batchline._order.partition import RankPartition
 from batchline._order.plan import warn_of_repeats
 from batchline._sources.adapt import is_torch_stream
-from batchline._workers.protocol import Crew, Interrupted
-from batchline._workers.staff import Shift
+from batchline._workers.manager import WorkerLease
+from batchline._workers.protocol import Interrupted, WorkerConfig
 
 
 def stream_feed(
     dataset: Any,
-    recipe: Recipe,
+    processing: Processing,
     batching: Batching,
     ranks: Placement,
-    crew: Crew,
+    config: WorkerConfig,
     worker_init_fn: Callable[[int], Any] | None,
 ) -> Feed:
     spec = StreamSpec(dataset, batching, ranks)
-    if recipe.on_error == "replace":
+    if processing.on_error == "replace":
         raise ValueError("on_error='replace' needs indices to choose a stand-in by, so a stream takes only 'skip'")
-    seeded = crew.backend != "threads"
-    if not (spec.splits_by_worker and crew.count):
-        return StreamFeed(spec, CutJob(None, recipe, seeded, worker_init_fn), seeded)
-    if is_torch_stream(dataset) and not seeded and crew.count != 1:
+    seeded = config.backend != "threads"
+    if not (spec.splits_by_worker and config.count):
+        return StreamFeed(spec, CutJob(None, processing, seeded, worker_init_fn), seeded)
+    if is_torch_stream(dataset) and not seeded and config.count != 1:
         raise ValueError(
             "an IterableDataset cannot run in several threads, where PyTorch's get_worker_info() does not tell them "
             "apart: use processes, or batchline.Stream(dataset), which is read once"
         )
-    return LanesFeed(spec, LaneJob(spec, recipe, seeded, worker_init_fn), crew)
+    return LanesFeed(spec, LaneJob(spec, processing, seeded, worker_init_fn), config)
 
 
 class StreamFeed:
@@ -50,7 +50,7 @@ class StreamFeed:
     sampler = None
 
     def __init__(self, spec: StreamSpec, job: CutJob, seeded: bool) -> None:
-        self.dataset, self.job, self.user_code = spec.dataset, job, job.recipe.user_code
+        self.dataset, self.job, self.user_code = spec.dataset, job, job.processing.user_code
         self._spec, self._seeded = spec, seeded
         self._readings: dict[Progress, Reading] = {}
         self._supplies: dict[Progress, Supply] = {}
@@ -62,12 +62,12 @@ class StreamFeed:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_readings": {}, "_supplies": {}, "_peeked": None}
 
-    def extent(self) -> tuple[Deal, int]:
+    def extent(self) -> tuple[RankPartition, int]:
         share = self._spec.share()
-        return share.deal, self._spec.length(share)
+        return share.partition, self._spec.length(share)
 
     def step_at(self, position: int) -> int:
-        return -(-position // self._spec.share().deal.width)
+        return -(-position // self._spec.share().partition.width)
 
     def save(self, mark: Mark, running: Progress | None) -> State:
         order = self._spec.order(self._spec.share(), 0)
@@ -104,14 +104,14 @@ class StreamFeed:
         if state.extra is not None:
             self._origin = state.mark, Saved(state.mark.position - replay, copy.deepcopy(state.extra))
 
-    def run(self, progress: Progress, shift: Shift, loop: Any) -> Iterator[tuple[Any, Any]]:
-        reading = self._reading(progress, shift.crew, loop)
-        supply = self._supplies[progress] = Supply(reading, shift.crew)
+    def run(self, progress: Progress, lease: WorkerLease, loop: Any) -> Iterator[tuple[Any, Any]]:
+        reading = self._reading(progress, lease.config, loop)
+        supply = self._supplies[progress] = Supply(reading, lease.config)
         alone = self._spec.ranks().world_size == 1
         try:
             if progress.dropped:
                 raise Interrupted("the loader was closed while its stream was opened")
-            for cut, result in shift.run(supply.tasks(progress.position)):
+            for cut, result in lease.run(supply.tasks(progress.position)):
                 if cut is PAUSE:
                     continue
                 supply.in_flight -= 1
@@ -133,7 +133,7 @@ class StreamFeed:
                 if reading is not self._peeked and reading not in self._readings.values():
                     reading.close()
 
-    def _reading(self, progress: Progress, crew: Crew, loop: Any) -> Reading:
+    def _reading(self, progress: Progress, config: WorkerConfig, loop: Any) -> Reading:
         spec, mark = self._spec, Mark(progress.seed, progress.epoch, progress.position)
         reading = self._readings.get(progress)
         if reading is not None and (not reading.failed or spec.has_iterator):
@@ -150,7 +150,9 @@ class StreamFeed:
             lane = Lane(spec.node, spec.share(), mark, saved, self._seeded)
             # The user's blocking code stays on the consumer's thread, unless waiting for it must be possible to end.
             free = not spec.node.user_code or spec.node.awaits
-            reading = Reading(lane, mark, bool(crew.count) and (free or bool(crew.timeout) or loop is not None), loop)
+            reading = Reading(
+                lane, mark, bool(config.count) and (free or bool(config.timeout) or loop is not None), loop
+            )
         self._readings[progress] = reading
         return reading
 

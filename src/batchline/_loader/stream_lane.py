@@ -12,7 +12,7 @@ from batchline._context.seeding import seed_globals
 from batchline._errors import StateError
 from batchline._loader.cursor import Mark
 from batchline._native.core import mix
-from batchline._order.deal import Deal
+from batchline._order.partition import RankPartition
 from batchline._order.plan import Task, epoch_seed
 from batchline._sources.protocol import hooks
 from batchline._stream.hugging_face import forget_loaded_state, state_is_partial
@@ -49,9 +49,9 @@ class Cut(Task):
 
 @dataclass(frozen=True, slots=True)
 class Share:
-    """Whose samples a lane has. With `own`, the stream is this rank's alone, and `deal` is for one rank."""
+    """Whose samples a lane has. With `own`, the stream is this rank's alone, and `partition` is for one rank."""
 
-    deal: Deal
+    partition: RankPartition
     rank: int
     world_size: int
     own: bool
@@ -64,7 +64,7 @@ class Share:
             world_size=self.world_size,
             worker=self.worker,
             workers=self.workers,
-            sharers=self.deal.world_size,
+            sharers=self.partition.world_size,
             presplit=self.own and not node.by_node,
         )
 
@@ -102,7 +102,7 @@ class Lane:
             epoch=mark.epoch,
             seed=mark.seed,
             seeded=seeded and node.user_code and not node.awaits,  # tasks on a loop share the globals
-            ahead=min(share.deal.width, _MOST_ASKED) if one_for_one else 1,
+            ahead=min(share.partition.width, _MOST_ASKED) if one_for_one else 1,
             checks={} if share.workers > 1 else None,
         )
         self._epoch_seed = epoch_seed(mark.seed, mark.epoch)
@@ -159,10 +159,10 @@ class Lane:
                 seed_globals(mix(self._key, position))
 
     def _cuts(self, items: Iterator[Any]) -> Iterator[Cut | None]:
-        deal, start, saved = self._share.deal, self._start, self._saved
+        partition, start, saved = self._share.partition, self._start, self._saved
         read = 0 if saved is None else saved.position
         while read < start:
-            skipped = sum(1 for _ in islice(items, min(deal.width, start - read)))
+            skipped = sum(1 for _ in islice(items, min(partition.width, start - read)))
             if not skipped:
                 if self._share.own and self._share.world_size > 1:
                     return  # the state is that of a rank with a longer share
@@ -170,31 +170,33 @@ class Lane:
             read += skipped
             yield None
         # The last run may borrow from this one, which shows only in what follows.
-        lends = deal.world_size > 1 and deal.batch_size > 1 and deal.even_steps and not deal.drop_last
+        lends = (
+            partition.world_size > 1 and partition.batch_size > 1 and partition.even_steps and not partition.drop_last
+        )
         held: list[Any] = []
         while True:
-            held += islice(items, deal.width - len(held))
+            held += islice(items, partition.width - len(held))
             latest = saved
-            if len(held) == deal.width:
+            if len(held) == partition.width:
                 if self._stateful is not None:
-                    latest = snapshot(self._stateful, start + deal.width)
+                    latest = snapshot(self._stateful, start + partition.width)
                     self._reseed(latest.position)
                 if lends:
-                    held += islice(items, deal.world_size)
+                    held += islice(items, partition.world_size)
             total = start + len(held)
-            if not deal.runs(start, total):
+            if not partition.runs(start, total):
                 return
-            stop = deal.stop(start, total)
+            stop = partition.stop(start, total)
             if latest is not None and latest.position <= stop:
                 saved = latest
             yield self._cut(held, start, stop, saved)
             held, start = held[stop - start :], stop
 
     def _cut(self, held: list[Any], start: int, stop: int, saved: Saved | None) -> Cut:
-        deal, total = self._share.deal, start + len(held)
-        mine = deal.share(start, total)
+        partition, total = self._share.partition, start + len(held)
+        mine = partition.share(start, total)
         lane, lanes = self._share.lane
         samples = held[mine.start - start : stop - start : mine.step]
         cut = Cut(self.run.epoch, self._epoch_seed, mine.start * lanes + lane, mine.step * lanes, samples, mine)
-        cut.end, cut.saved, cut.repeats = stop, saved, deal.repeats(start, total)
+        cut.end, cut.saved, cut.repeats = stop, saved, partition.repeats(start, total)
         return cut

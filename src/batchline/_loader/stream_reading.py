@@ -13,7 +13,7 @@ from batchline._loader.cursor import Mark
 from batchline._loader.stream_lane import Cut, Lane
 from batchline._stream.ahead import Ahead
 from batchline._stream.items import ended_early
-from batchline._workers.protocol import Crew, Interrupted
+from batchline._workers.protocol import Interrupted, WorkerConfig
 
 # An empty task. It takes a place in the workers' window, which would otherwise wait for the stream to fill it.
 PAUSE = Cut(0, 0, 0, 1, [], range(0))
@@ -81,8 +81,8 @@ def _nobody() -> None:
 class Supply:
     """The tasks of one shift of workers. Its user counts `in_flight` down as results come back."""
 
-    def __init__(self, reading: Reading, crew: Crew) -> None:
-        self._reading, self._crew = reading, crew
+    def __init__(self, reading: Reading, config: WorkerConfig) -> None:
+        self._reading, self._config = reading, config
         self._news: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._interrupted = False
         self.in_flight = 0
@@ -120,11 +120,11 @@ class Supply:
 
     def _await(self, ahead: Ahead) -> bool:
         """Wait for the thread, unless the workers have a batch that the consumer would rather wait for."""
-        lane, timeout = self._reading.lane, self._crew.timeout
+        lane, timeout = self._reading.lane, self._config.timeout
         deadline = time.monotonic() + (timeout or 0)
         # Code that is given the global generators may run only while the consumer waits for it.
         with lane.own_globals:
-            ahead.allow(1 if lane.run.seeded else self._crew.depth + 1)
+            ahead.allow(1 if lane.run.seeded else self._config.depth + 1)
             while not self._interrupted:
                 while not self._news.empty():
                     self._news.get()

@@ -44,7 +44,7 @@ class StreamSpec:
                         "each rank its own share: pass presplit=True if it does, or presplit=False to have the loader "
                         "split it"
                     )
-        return Share(self._batching.deal(Ranks() if own else ranks), ranks.rank, ranks.world_size, own)
+        return Share(self._batching.partition(Ranks() if own else ranks), ranks.rank, ranks.world_size, own)
 
     def length(self, share: Share) -> int:
         if (length := self.node.length(share.run(self.node))) is None:
@@ -61,6 +61,6 @@ class StreamSpec:
         if self.splits_by_worker:
             order["workers"] = workers
             if workers:
-                deal = share.deal
-                order["deal"] = [deal.batch_size, deal.world_size, deal.drop_last, deal.even_steps]
+                partition = share.partition
+                order["deal"] = [partition.batch_size, partition.world_size, partition.drop_last, partition.even_steps]
         return order

@@ -11,18 +11,18 @@ from typing import Any, NamedTuple
 from batchline._context.running import running
 from batchline._errors import EmptyError, StateError, integer
 from batchline._loader.cursor import Mark, Progress
-from batchline._loader.job import Loaded, Recipe
+from batchline._loader.job import Loaded, Processing
 from batchline._loader.options import settled
 from batchline._loader.state import State, check_order
 from batchline._loader.stream_job import CutJob
 from batchline._loader.stream_lane import Cut, Lane, Saved, Share
 from batchline._loader.stream_spec import StreamSpec
 from batchline._native.core import swap_allocator
-from batchline._order.deal import Deal
+from batchline._order.partition import RankPartition
 from batchline._order.plan import warn_of_repeats
 from batchline._workers.failure import Failure
-from batchline._workers.protocol import Crew
-from batchline._workers.staff import Shift
+from batchline._workers.manager import WorkerLease
+from batchline._workers.protocol import WorkerConfig
 
 
 class Place(NamedTuple):
@@ -69,7 +69,7 @@ class _OpenLane:
     def __init__(self, job: "LaneJob", turn: Turn) -> None:
         self.token = turn.token
         start = 0 if turn.saved is None else turn.saved.position
-        self.number = start // turn.share.deal.width
+        self.number = start // turn.share.partition.width
         share = replace(turn.share, worker=turn.worker)
         self.lane = Lane(job.node, share, turn.mark._replace(position=start), turn.saved, job.seeds_stream)
         self._cuts = self.lane.cuts()
@@ -102,8 +102,10 @@ _held = _Held()
 
 
 class LaneJob(CutJob):
-    def __init__(self, spec: StreamSpec, recipe: Recipe, seeded: bool, init: Callable[[int], Any] | None) -> None:
-        super().__init__(spec.dataset, recipe, seeded, init)
+    def __init__(
+        self, spec: StreamSpec, processing: Processing, seeded: bool, init: Callable[[int], Any] | None
+    ) -> None:
+        super().__init__(spec.dataset, processing, seeded, init)
         self.node, self.seeds_stream = spec.node, seeded
 
     def __call__(self, task: Any) -> Any:
@@ -131,34 +133,41 @@ class LaneJob(CutJob):
 
 
 @dataclass(frozen=True, slots=True)
-class _LanesDeal(Deal):
+class _LanesDeal(RankPartition):
     """Each lane may end in a short step of its own."""
 
     lengths: tuple[int, ...] = ()
 
     def steps(self, total: int) -> int:
-        return sum(Deal.steps(self, length) for length in self.lengths)
+        return sum(RankPartition.steps(self, length) for length in self.lengths)
 
 
 class LanesFeed:
     sampler = None
     user_code = True  # even our own stages are Python, which only processes run side by side
 
-    def __init__(self, spec: StreamSpec, job: LaneJob, crew: Crew) -> None:
+    def __init__(self, spec: StreamSpec, job: LaneJob, config: WorkerConfig) -> None:
         self.dataset, self.job = spec.dataset, job
-        self._spec, self._crew = spec, crew
+        self._spec, self._config = spec, config
         self._loaded: tuple[Mark, tuple[Place, ...]] | None = None
 
     def _share(self) -> Share:
-        return replace(self._spec.share(), workers=settled(self._crew, self._spec.ranks(), True, False).count)
+        return replace(self._spec.share(), workers=settled(self._config, self._spec.ranks(), True, False).count)
 
-    def extent(self) -> tuple[Deal, int]:
+    def extent(self) -> tuple[RankPartition, int]:
         share = self._share()
-        deal = share.deal
+        partition = share.partition
         if not self._spec.node.by_worker:
-            return deal, self._spec.length(share)  # as in PyTorch, where it is what the dataset claims
+            return partition, self._spec.length(share)  # as in PyTorch, where it is what the dataset claims
         lengths = tuple(self._spec.length(replace(share, worker=worker)) for worker in range(share.workers))
-        lanes = _LanesDeal(deal.batch_size, deal.rank, deal.world_size, deal.drop_last, deal.even_steps, lengths)
+        lanes = _LanesDeal(
+            partition.batch_size,
+            partition.rank,
+            partition.world_size,
+            partition.drop_last,
+            partition.even_steps,
+            lengths,
+        )
         return lanes, sum(lengths)
 
     def step_at(self, position: int) -> int:
@@ -187,19 +196,19 @@ class LanesFeed:
             raise StateError(f"the state does not fit: {type(self.dataset).__name__} has no state of its own")
         self._loaded = None if state.extra is None else (state.mark, _parse_places(state.extra, share))
 
-    def run(self, progress: Progress, shift: Shift, loop: Any) -> Iterator[tuple[Any, Any]]:
+    def run(self, progress: Progress, lease: WorkerLease, loop: Any) -> Iterator[tuple[Any, Any]]:
         mark = Mark(progress.seed, progress.epoch, progress.position)
-        share = replace(self._spec.share(), workers=shift.crew.count)
+        share = replace(self._spec.share(), workers=lease.config.count)
         places = self._places(mark, progress)
         rota = _Rota(mark, share, places or (Place(),) * share.workers)
         position = 0 if places is None else mark.position
         # No more turns are given out than steps are missing, so that none that is wanted is only read.
         while position < mark.position and rota.live:
             turns = islice(rota.turns(wanted=False), mark.position - position)
-            position += sum(rota.note(turn, reply) for turn, reply in shift.run(turns))
+            position += sum(rota.note(turn, reply) for turn, reply in lease.run(turns))
         if position < mark.position and not (share.own and share.world_size > 1):
             raise StateError(f"the state is at step {mark.position}, but the stream ends after {position}")
-        for turn, reply in shift.run(rota.turns(wanted=True)):
+        for turn, reply in lease.run(rota.turns(wanted=True)):
             if rota.note(turn, reply):
                 position += 1
                 warn_of_repeats(reply.repeats)
@@ -253,7 +262,9 @@ def _parse_places(extra: Any, share: Share) -> tuple[Place, ...]:
         for entry in copy.deepcopy(extra):
             batches, saved = integer("batches", entry["batches"]), None
             if "state" in entry:
-                saved = Saved(integer("position", entry["position"], 0, batches * share.deal.width), entry["state"])
+                saved = Saved(
+                    integer("position", entry["position"], 0, batches * share.partition.width), entry["state"]
+                )
             places.append(Place(batches, saved))
     except (KeyError, TypeError, ValueError) as error:
         raise StateError(f"the state's 'extra' is damaged: {error}") from None

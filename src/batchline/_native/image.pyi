@@ -4,7 +4,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-# (start, length, resized, offset), as `_vision.geometry.Axis` describes.
+# (start, length, resized, offset), as `_transforms.geometry.Axis` describes.
 _Axis: TypeAlias = tuple[int, int, int, int]
 # A JPEG that `jpeg_size` takes or an RGB array of any strides; the vertical axis; the horizontal; whether to mirror.
 _Job: TypeAlias = tuple[bytes | NDArray[np.uint8], _Axis, _Axis, bool]

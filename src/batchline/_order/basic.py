@@ -7,7 +7,7 @@ import numpy as np
 
 from batchline._errors import integer
 from batchline._native.core import mix, mix_each, permute
-from batchline._order.protocol import Indices
+from batchline._types import Indices
 
 MOST_POSITIONS = 2**62
 

@@ -12,7 +12,7 @@ from batchline._native import core
 from batchline._order.basic import MOST_POSITIONS
 from batchline._order.inputs import amounts, digest, integers, positive, refuse, starts_of
 from batchline._order.parts import key_for, members_by_group, shuffle_within
-from batchline._order.protocol import Indices
+from batchline._types import Indices
 
 # Lengths within this fraction of one another count as equal, so that batches vary even where no two lengths are.
 _BAND_WIDTH = 1 / 64

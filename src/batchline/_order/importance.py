@@ -12,7 +12,7 @@ from batchline._native import sampling
 from batchline._order.basic import MOST_POSITIONS
 from batchline._order.inputs import frozen, integers, positive, reals, refuse
 from batchline._order.parts import Proportional
-from batchline._order.protocol import Indices
+from batchline._types import Indices
 
 
 class _Scores:

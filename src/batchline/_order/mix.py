@@ -10,7 +10,7 @@ from batchline._errors import integer
 from batchline._order.basic import MOST_POSITIONS
 from batchline._order.inputs import digest, integers, refuse, starts_of, weights_of
 from batchline._order.parts import Blend
-from batchline._order.protocol import Indices
+from batchline._types import Indices
 
 
 class MixSampler:

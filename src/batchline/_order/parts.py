@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from batchline._errors import integer
 from batchline._native import core, sampling
 from batchline._order.inputs import starts_of
-from batchline._order.protocol import Indices
+from batchline._types import Indices
 
 T = TypeVar("T")
 

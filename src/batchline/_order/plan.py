@@ -10,9 +10,9 @@ import numpy as np
 
 from batchline._errors import StateError
 from batchline._native.core import mix, mix_each
-from batchline._order.deal import Deal
-from batchline._order.foreign import BLOCK, Replay, as_indices, nested, other_than
-from batchline._order.protocol import Indices
+from batchline._order.iterable import BLOCK, Replay, as_indices, nested, other_than
+from batchline._order.partition import RankPartition
+from batchline._types import Indices
 
 # Positions are planned this many at a time, since a call to a sampler costs more than a small batch's gather.
 _CHUNK = 1 << 14
@@ -102,12 +102,12 @@ def _integers(name: str, values: Any) -> Indices:
 @dataclass(frozen=True, slots=True)
 class Plan:
     """`length` is the dataset's, if it has one. `own_share` is (rank, world size) where the sampler is this rank's
-    alone: then `deal` is for one rank, and the samples are keyed as if the ranks' orders were interleaved.
+    alone: then `partition` is for one rank, and the samples are keyed as if the ranks' orders were interleaved.
     """
 
     sampler: Any
     batched: bool
-    deal: Deal
+    partition: RankPartition
     length: int | None
     spares: bool = False
     own_share: tuple[int, int] = (0, 1)
@@ -117,24 +117,24 @@ class Plan:
         seed = epoch_seed(seed, epoch)
         computed = is_computed(self.sampler, self.batched)
         order = (_Computed if computed else Replay)(self.sampler, seed, self.batched)
-        deal = self.deal
-        ahead = _BATCHES_IN_CHUNK if self.batched else (_CHUNK if computed else BLOCK) // deal.batch_size
+        partition = self.partition
+        ahead = _BATCHES_IN_CHUNK if self.batched else (_CHUNK if computed else BLOCK) // partition.batch_size
         steps = 1  # few at first, for a quick first batch
         while True:
             with self._in_epoch(epoch, current):
-                known = order.reach(position, position + (steps - 1) * deal.width + deal.reach)
+                known = order.reach(position, position + (steps - 1) * partition.width + partition.reach)
                 if known < position:
                     raise StateError(f"the state is at position {position}, but the sampler ends after {known}")
-                if not deal.runs(position, known):
+                if not partition.runs(position, known):
                     return
-                whole = (known - position - deal.reach) // deal.width + 1
+                whole = (known - position - partition.reach) // partition.width + 1
                 if whole > 0:
-                    share = range(position + deal.rank, position + whole * deal.width, deal.world_size)
-                    ends = range(position + deal.width, position + whole * deal.width + 1, deal.width)
+                    share = range(position + partition.rank, position + whole * partition.width, partition.world_size)
+                    ends = range(position + partition.width, position + whole * partition.width + 1, partition.width)
                 else:
-                    share, end = deal.share(position, known), deal.after(position, known)
+                    share, end = partition.share(position, known), partition.after(position, known)
                     ends = range(end, end + 1)
-                    warn_of_repeats(deal.repeats(position, known))
+                    warn_of_repeats(partition.repeats(position, known))
                 tasks = self._fetch(order, epoch, seed, share, ends) if share else []
             yield from tasks
             if single:

@@ -12,12 +12,9 @@ Ours may also have `_adapt(world_size, saved_fingerprint)`, which returns the sa
 """
 
 from collections.abc import Sequence
-from typing import Protocol, TypeAlias, runtime_checkable
+from typing import Protocol, runtime_checkable
 
-import numpy as np
-from numpy.typing import NDArray
-
-Indices: TypeAlias = NDArray[np.int64]
+from batchline._types import Indices
 
 
 @runtime_checkable

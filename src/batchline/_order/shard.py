@@ -11,7 +11,7 @@ from batchline._native import core
 from batchline._order.basic import MOST_POSITIONS
 from batchline._order.inputs import digest, frozen, integers, starts_of
 from batchline._order.parts import Recent, key_for, shuffle_within, shuffled
-from batchline._order.protocol import Indices
+from batchline._types import Indices
 
 
 class _Line(NamedTuple):

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from batchline._errors import choice
 from batchline._order.inputs import digest, integers, refuse, vector
 from batchline._order.parts import Blend, members_by_group
-from batchline._order.protocol import Indices
+from batchline._types import Indices
 
 
 class StratifiedSampler:

@@ -10,7 +10,7 @@ from batchline._native import sampling
 from batchline._order.basic import MOST_POSITIONS
 from batchline._order.inputs import digest, frozen, integers, weights_of
 from batchline._order.parts import Proportional, Recent, key_for
-from batchline._order.protocol import Indices
+from batchline._types import Indices
 
 
 class WeightedRandomSampler:

@@ -23,7 +23,7 @@ def as_source(data: Any) -> Any:
     if isinstance(data, str | bytes | os.PathLike):
         if is_column(data):
             return Arrays(data)
-        from batchline._storage.places import shown
+        from batchline._io.locations import shown
 
         raise TypeError(
             f"{shown(data)} is text or a path, not a dataset: open it with Shards, ImageFolder, Table, Tokens, "

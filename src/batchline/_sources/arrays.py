@@ -144,7 +144,7 @@ def _column(key: Any, value: Any) -> Any:
 
 
 def _map_npy(path: Any) -> NDArray[Any]:
-    from batchline._storage.places import local_only
+    from batchline._io.locations import local_only
 
     try:
         return np.lib.format.open_memmap(local_only(path), mode="r")

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from batchline._errors import EmptyError, FormatError, choice
 from batchline._formats.batch_file import read_layout
 from batchline._formats.file_rows import Field, FileRows
-from batchline._storage.places import local_only
+from batchline._io.locations import local_only
 
 _NAME = re.compile(r"batch_([0-9]+)\.bin")
 

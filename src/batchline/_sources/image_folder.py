@@ -8,8 +8,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from batchline._errors import EmptyError, FormatError
+from batchline._io.locations import local_only
 from batchline._sources.packed import Packed
-from batchline._storage.places import local_only
 
 # torchvision's list. A longer one would number the samples differently.
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")

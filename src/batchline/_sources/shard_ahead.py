@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from batchline._order.protocol import Indices
 from batchline._sources.protocol import parts
 from batchline._sources.shard_downloads import Downloads, Shard
 from batchline._sources.shard_files import ShardFiles
 from batchline._sources.views import Concat, Subset
+from batchline._types import Indices
 
 _STEPS_PER_ADVANCE = 16
 _MOST_STEPS = 2**15

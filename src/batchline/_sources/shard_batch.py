@@ -9,7 +9,7 @@ from batchline._formats.arrays import npy_layout
 from batchline._formats.codecs import INTEGERS, Choice, Decoder
 from batchline._native.core import empty
 from batchline._native.tar import Reader
-from batchline._order.protocol import Indices
+from batchline._types import Indices
 
 ORIGINS = ("__key__", "__url__")
 

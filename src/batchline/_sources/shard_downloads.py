@@ -4,9 +4,9 @@ import os
 import threading
 from typing import TypeAlias
 
+from batchline._io.cache import CacheFull, touch
+from batchline._io.locks import Lock
 from batchline._sources.shard_files import REQUESTS_AT_ONCE, ShardFiles
-from batchline._storage.cache import CacheFull, touch
-from batchline._storage.locks import Lock
 
 Shard: TypeAlias = tuple[ShardFiles, int]
 

@@ -9,15 +9,15 @@ from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple
 
 from batchline._formats.compression import PIECE, plain_pieces
-from batchline._formats.index_file import Stamp, count_in, make_index, open_index, settle, stamp_of
-from batchline._storage.atomic import save_if_possible
-from batchline._storage.cache import Cache, Draft, touch
-from batchline._storage.folders import hashed
-from batchline._storage.locks import Lock
-from batchline._storage.objects import is_telling
-from batchline._storage.places import is_remote, redact
-from batchline._storage.remote import Download, download
-from batchline._storage.urls import Options
+from batchline._formats.tar.index import FileVersion, count_in, make_index, open_index, settle, stamp_of
+from batchline._io.atomic import save_if_possible
+from batchline._io.cache import Cache, Draft, touch
+from batchline._io.folders import hashed
+from batchline._io.locations import is_remote, redact
+from batchline._io.locks import Lock
+from batchline._io.objects import is_telling
+from batchline._io.remote import Download, download
+from batchline._io.urls import Options
 
 _FAILURE_SECONDS = 5.0
 
@@ -102,7 +102,7 @@ class Fetcher:
         if (pin := self._cache.pin(name)) is None:
             return None
         size, index_path = os.fstat(pin.fd).st_size, self._cache.path(name, "idx")
-        if (index := open_index(index_path, Stamp(size))) is None:
+        if (index := open_index(index_path, FileVersion(size))) is None:
             pin.release()
             self._cache.discard(name)
             return None
@@ -146,7 +146,7 @@ def _fill(draft: Draft, found: Download, name: str, stop: threading.Event | None
             raise Cancelled
         draft.write(piece)
     draft.trim()
-    return make_index(draft.file.fd, Stamp(draft.size), name, compression)
+    return make_index(draft.file.fd, FileVersion(draft.size), name, compression)
 
 
 def _with_index(size: int) -> int:

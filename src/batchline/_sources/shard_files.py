@@ -14,17 +14,17 @@ from numpy.typing import ArrayLike
 
 from batchline._errors import FormatError, require
 from batchline._formats.compression import compression
-from batchline._formats.index_file import START, Stamp, count_in, make_index, open_index, settle, stamp_of
+from batchline._formats.tar.index import START, FileVersion, count_in, make_index, open_index, settle, stamp_of
+from batchline._io.atomic import save_if_possible
+from batchline._io.cache import CacheFull
+from batchline._io.folders import hashed
+from batchline._io.locations import is_remote, local_path, redact
+from batchline._io.parallel import cores, in_parallel
+from batchline._io.shard_list import read_stats
+from batchline._io.urls import COMPRESSED_SUFFIXES, Options
 from batchline._native.tar import Reader, Unreadable
-from batchline._order.protocol import Indices
 from batchline._sources.shard_fetch import Entry, Fetcher
-from batchline._storage.atomic import save_if_possible
-from batchline._storage.cache import CacheFull
-from batchline._storage.folders import hashed
-from batchline._storage.parallel import cores, in_parallel
-from batchline._storage.places import is_remote, local_path, redact
-from batchline._storage.shard_list import read_stats
-from batchline._storage.urls import COMPRESSED_SUFFIXES, Options
+from batchline._types import Indices
 
 T = TypeVar("T")
 
@@ -43,7 +43,7 @@ class ShardFiles:
         self._root, self._options = root, options
         self._folder = os.getcwd()
         self._fetcher = Fetcher(root, cache_size, options)
-        self._seen: dict[int, Stamp] = {}  # plain local files, as they were counted
+        self._seen: dict[int, FileVersion] = {}  # plain local files, as they were counted
         self._compressed: set[int] = set()
         self._damaged: dict[int, str] = {}
         self._unsaved: dict[int, bytes] = {}  # indices that the cache would not take
@@ -176,7 +176,7 @@ class ShardFiles:
             entry = self.fetch(number)
             pins.enter_context(entry.pin)
             with open(entry.index_path, "rb", buffering=0) as file:
-                self._hand_over(number, entry.pin.path, file.fileno(), entry.count, Stamp(entry.size), True)
+                self._hand_over(number, entry.pin.path, file.fileno(), entry.count, FileVersion(entry.size), True)
 
     def _attach_plain(self, number: int) -> bool:
         """False if the file is compressed."""
@@ -198,7 +198,9 @@ class ShardFiles:
                 self._hand_over(number, path, file.fileno(), saved[1], stamp, False)
         return True
 
-    def _hand_over(self, number: int, path: str, index: int | bytes, count: int, stamp: Stamp, cached: bool) -> None:
+    def _hand_over(
+        self, number: int, path: str, index: int | bytes, count: int, stamp: FileVersion, cached: bool
+    ) -> None:
         if count != self.counts[number]:
             raise FormatError(
                 f"{self.name(number)} has {count} samples, but {self.counts[number]} were expected; "
@@ -207,7 +209,7 @@ class ShardFiles:
         self.reader.attach(number, self.name(number), os.fsencode(path), index, START, *stamp[:2], cached)
         self._attached[cached][number] = None
 
-    def _index(self, number: int, stamp: Stamp) -> bytes:
+    def _index(self, number: int, stamp: FileVersion) -> bytes:
         """Scan a local file and save its index, which is empty if the file is compressed."""
         path = self._address(number)
         settle(stamp)
@@ -222,11 +224,11 @@ class ShardFiles:
             self._unsaved[number] = index
         return index
 
-    def _stamp(self, number: int) -> Stamp:
+    def _stamp(self, number: int) -> FileVersion:
         status = os.stat(self._address(number))
         if not stat.S_ISREG(status.st_mode):
             raise FormatError(f"{self.name(number)} is not a regular file; Stream.shards reads pipes")
-        return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        return FileVersion(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
     def _changed(self, number: int) -> FormatError:
         return FormatError(f"{self.name(number)} has changed since it was opened; open the shards anew")

@@ -12,13 +12,13 @@ from batchline._collate.default import collate, collate_at
 from batchline._collate.tensors import one_kind
 from batchline._errors import EmptyError, integer
 from batchline._formats.codecs import Decoder, missing_field, parse_fields
+from batchline._io.folders import cache_root
+from batchline._io.locations import is_pipe, redact
+from batchline._io.urls import Options, Urls, resolve
 from batchline._native.tar import Unreadable
-from batchline._order.protocol import Indices
 from batchline._sources.shard_batch import read_columns
 from batchline._sources.shard_files import ShardFiles
-from batchline._storage.folders import cache_root
-from batchline._storage.places import is_pipe, redact
-from batchline._storage.urls import Options, Urls, resolve
+from batchline._types import Indices
 
 
 class Shards:

@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 
 from batchline._order.basic import RandomSampler
-from batchline._order.protocol import Indices, Sampler
+from batchline._order.protocol import Sampler
 from batchline._order.shard import ShardSampler
 from batchline._sources.protocol import parts
 from batchline._sources.views import Concat, Subset
+from batchline._types import Indices
 
 
 def shuffler(dataset: Any, saved: dict[str, Any] | None) -> Sampler:

@@ -13,9 +13,9 @@ from numpy.typing import ArrayLike
 from batchline._collate.merge import merge
 from batchline._errors import integer
 from batchline._native.core import mix, permute
-from batchline._order.protocol import Indices
 from batchline._sources.adapt import as_source, is_indexed
 from batchline._sources.protocol import batch_method, describe, gathering, runs_user_code
+from batchline._types import Indices
 
 _SPLIT = 0x73706C6974  # keeps a split unrelated to a loader's shuffle under the same seed
 

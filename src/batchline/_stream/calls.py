@@ -10,7 +10,7 @@ from types import CoroutineType
 from typing import Any
 
 from batchline._context.running import Scope, running
-from batchline._formats.codecs import place
+from batchline._formats.codecs import describe_sample
 from batchline._native.core import mix
 from batchline._stream.bridge import outcome
 from batchline._stream.node import Flow, Node, Stage, pass_over
@@ -21,7 +21,7 @@ _CALL = 5
 
 def note(stage: str, number: int, item: Any) -> str:
     known = isinstance(item, Mapping) and "__key__" in item
-    return f"in {stage}(), at item {number} of the stream" + (f" ({place(item)})" if known else "")
+    return f"in {stage}(), at item {number} of the stream" + (f" ({describe_sample(item)})" if known else "")
 
 
 class Call(Stage):

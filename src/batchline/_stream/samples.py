@@ -10,7 +10,7 @@ import numpy as np
 from batchline._collate.fieldwise import as_collate, functions_in
 from batchline._collate.tree import check_depth, fields, is_tensor, rebuild
 from batchline._formats.codecs import Choice, pick
-from batchline._storage.places import shown
+from batchline._io.locations import shown
 from batchline._stream.calls import note
 from batchline._stream.node import Flow, Node, Stage, pass_over
 from batchline._stream.run import Run

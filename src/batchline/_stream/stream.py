@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 from batchline._context.running import running
 from batchline._errors import choice, integer
 from batchline._formats.codecs import Decoder, parse_fields
-from batchline._storage.urls import Urls, expand
+from batchline._io.urls import Urls, expand
 from batchline._stream import order, splits
 from batchline._stream.bridge import Bridge
 from batchline._stream.calls import Call, Compose

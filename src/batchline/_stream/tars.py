@@ -6,7 +6,7 @@ from contextlib import closing, nullcontext
 from functools import partial
 from typing import Any
 
-from batchline._storage.places import is_pipe, redact, shown
+from batchline._io.locations import is_pipe, redact, shown
 from batchline._stream.node import Flow, Node, Stage, pass_over
 from batchline._stream.run import Run
 
@@ -36,8 +36,8 @@ class ReadTars(Stage):
         return None
 
     def flow(self, run: Run) -> Flow:
-        from batchline._formats.tar_stream import read_samples
-        from batchline._storage.reading import interrupt, open_stream
+        from batchline._formats.tar.stream import read_samples
+        from batchline._io.reading import interrupt, open_stream
 
         lists = [node for node in self.nodes() if isinstance(node, ShardUrls)]
         listed = {url: node.storage_options for node in lists for url in node.urls}

@@ -17,8 +17,8 @@ from batchline._errors import WorkerError
 from batchline._workers.actor_child import Worker, unpack
 from batchline._workers.actor_cluster import connection, joined_ray
 from batchline._workers.failure import Failure
-from batchline._workers.pickling import Parcel, Pickler
-from batchline._workers.protocol import Crew, Job, Ticket
+from batchline._workers.pickling import PickledJob, Pickler
+from batchline._workers.protocol import Job, PendingTask, WorkerConfig
 
 # An actor for which the cluster has no CPU waits without end, and so would we. After this long, we say so.
 _PATIENCE_SECONDS = 30.0
@@ -28,7 +28,7 @@ _ANSWER_SECONDS = 1.0
 @dataclass(slots=True)
 class _Order:
     serial: int
-    ticket: Ticket
+    ticket: PendingTask
     request: bytes
     deaths: int = 0
     # Ray may lose the replies that an actor sent just before it died, so only a task that ran alone is surely guilty.
@@ -51,31 +51,31 @@ class ActorPool:
     Tasks go only to actors that have started, so those for which the cluster has no room hold nothing up.
     """
 
-    def __init__(self, crew: Crew, job: Job) -> None:
+    def __init__(self, config: WorkerConfig, job: Job) -> None:
         self.restarts = 0
-        self._crew, self._job = crew, job
-        parcel = pickle.dumps(Parcel(job, near=False))
+        self._config, self._job = config, job
+        parcel = pickle.dumps(PickledJob(job, near=False))
         self._ray = joined_ray()
         self._connection = connection(self._ray)
         self._parcel = self._ray.put(parcel)
         self._serials = itertools.count()
         self._dumps = Pickler()
         self._anyone: deque[_Order] = deque()
-        self._pinned: list[deque[_Order]] = [deque() for _ in range(crew.count)]
+        self._pinned: list[deque[_Order]] = [deque() for _ in range(config.count)]
         self._news: queue.SimpleQueue[int | None] = queue.SimpleQueue()  # the numbers of actors that have answered
-        self._failed_starts = [0] * crew.count
+        self._failed_starts = [0] * config.count
         self._stalled_since: float | None = None
         self._warned = False
         self._actors: dict[int, _Actor] = {}
         try:
-            for number in range(crew.count):
+            for number in range(config.count):
                 self._hire(number)
         except BaseException:
             self.close()
             raise
 
     def _hire(self, number: int) -> None:
-        handle = _actor_class(self._ray).remote(self._crew.info(number))
+        handle = _actor_class(self._ray).remote(self._config.info(number))
         reference = handle.start.remote(self._parcel)
         self._actors[number] = _Actor(handle, reference, self._watch(number, reference))
 
@@ -89,7 +89,7 @@ class ActorPool:
         if connection(self._ray) != self._connection:
             raise WorkerError("Ray was shut down under the loader's workers; close() the loader before ray.shutdown()")
 
-    def submit(self, ticket: Ticket) -> None:
+    def submit(self, ticket: PendingTask) -> None:
         try:
             order = _Order(next(self._serials), ticket, self._dumps(ticket.task))
         except Exception as error:
@@ -106,7 +106,7 @@ class ActorPool:
 
     def _send(self) -> None:
         """Level by level, so that no actor gets a second task while another has none."""
-        for level in range(self._crew.prefetch_factor):
+        for level in range(self._config.prefetch_factor):
             for number, actor in self._actors.items():
                 if actor.starting is None and len(actor.sent) == level:
                     self._send_one(number, actor)
@@ -144,8 +144,9 @@ class ActorPool:
             found.get("CPU", 0) for found in (self._ray.available_resources(), self._ray.cluster_resources())
         )
         warnings.warn(
-            f"the loader has waited {_PATIENCE_SECONDS:g} seconds for {starting} of its {self._crew.count} Ray workers "
-            f"to start, and goes on waiting. Each needs a CPU, and {free:g} of the cluster's {total:g} are free",
+            f"the loader has waited {_PATIENCE_SECONDS:g} seconds for {starting} of its {self._config.count} Ray "
+            f"workers to start, and goes on waiting. Each needs a CPU, and {free:g} of the cluster's {total:g} "
+            "are free",
             RuntimeWarning,
             stacklevel=2,
         )

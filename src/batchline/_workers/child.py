@@ -14,7 +14,7 @@ from batchline._native.process import exit_with, keep_freed_memory
 from batchline._workers.failure import Failure
 from batchline._workers.libraries import ask_for_one_thread, hold_to_one_thread
 from batchline._workers.numa import Binding
-from batchline._workers.pickling import Parcel
+from batchline._workers.pickling import PickledJob
 from batchline._workers.protocol import Job
 from batchline._workers.slots import SlotFile, progress_cells
 from batchline._workers.transport import HELD_RESULT, MESSAGE, RELEASED, RESULT, STOP, Writer, send
@@ -24,7 +24,7 @@ BOOTING, STARTING, IDLE = -2, -1, 0
 
 
 def serve(
-    parcel: Parcel,
+    parcel: PickledJob,
     info: WorkerInfo,
     connection: Connection,
     file: SlotFile,
@@ -79,7 +79,7 @@ def _detach(consumer: int) -> None:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
-def _start(parcel: Parcel, info: WorkerInfo, binding: Binding | None) -> Job | Failure:
+def _start(parcel: PickledJob, info: WorkerInfo, binding: Binding | None) -> Job | Failure:
     try:
         if binding:
             binding.apply()

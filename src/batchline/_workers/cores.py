@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from batchline._context.ranks import ranks_on_this_machine
-from batchline._storage.parallel import cores
+from batchline._io.parallel import cores
 
 
 def share_of_cores() -> int:

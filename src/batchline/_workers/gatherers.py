@@ -6,7 +6,7 @@ from typing import Any
 
 from batchline._native.core import Gather, Gatherers
 from batchline._workers.failure import Failure
-from batchline._workers.protocol import Crew, Ticket
+from batchline._workers.protocol import PendingTask, WorkerConfig
 
 # Gives a task's gather and its rows; and makes the task's result from what was gathered.
 Gathering = tuple[Callable[[Any], tuple[Gather, Any]], Callable[[Any, Any], Any]]
@@ -15,12 +15,12 @@ Gathering = tuple[Callable[[Any], tuple[Gather, Any]], Callable[[Any, Any], Any]
 class GatherPool:
     restarts = 0
 
-    def __init__(self, crew: Crew, gathering: Gathering) -> None:
+    def __init__(self, config: WorkerConfig, gathering: Gathering) -> None:
         self._before, self._after = gathering
-        self._threads = Gatherers(crew.count)
-        self._tickets: deque[Ticket] = deque()
+        self._threads = Gatherers(config.count)
+        self._tickets: deque[PendingTask] = deque()
 
-    def submit(self, ticket: Ticket) -> None:
+    def submit(self, ticket: PendingTask) -> None:
         try:
             self._threads.submit(*self._before(ticket.task))
         except Exception as error:

@@ -149,7 +149,7 @@ def _class(address: int, module: str, name: str, copy: bytes) -> type:
     return pickle.loads(copy)
 
 
-class Parcel:
+class PickledJob:
     """Carries a job to a new process. A fork inherits it; otherwise it is pickled, and the worker opens it."""
 
     def __init__(self, content: Any, pickled: bytes | None = None, *, near: bool = True) -> None:
@@ -158,10 +158,10 @@ class Parcel:
 
     def __reduce__(self) -> tuple[Any, ...]:
         try:
-            return Parcel, (None, _pack(self._content, self._near))
+            return PickledJob, (None, _pack(self._content, self._near))
         except Exception as error:
             try:  # what the main module defines may refer to globals that only importing it again can make
-                return Parcel, (None, pickle.dumps((self._content, {}), pickle.HIGHEST_PROTOCOL))
+                return PickledJob, (None, pickle.dumps((self._content, {}), pickle.HIGHEST_PROTOCOL))
             except Exception:
                 error.add_note("workers that are not forked need a dataset and functions that can be pickled")
                 raise error from None

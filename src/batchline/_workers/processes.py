@@ -22,8 +22,8 @@ from batchline._workers.child import BOOTING, STARTING, serve
 from batchline._workers.failure import Failure
 from batchline._workers.libraries import thread_pools
 from batchline._workers.numa import Binding, bindings
-from batchline._workers.pickling import Parcel, Pickler
-from batchline._workers.protocol import Crew, Job, Ticket
+from batchline._workers.pickling import PickledJob, Pickler
+from batchline._workers.protocol import Job, PendingTask, WorkerConfig
 from batchline._workers.slots import Slots, progress_cells
 from batchline._workers.transport import HELD_RESULT, MESSAGE, RELEASED, STOP, TASK, read, send
 
@@ -36,7 +36,7 @@ _MOMENT_SECONDS, _GRACE_SECONDS = 0.2, 5.0
 
 @dataclass(slots=True)
 class _Order:
-    ticket: Ticket
+    ticket: PendingTask
     request: bytes
     deaths: int = 0
 
@@ -44,7 +44,9 @@ class _Order:
 class _Child:
     """One process, and the consumer's ends of what leads to it."""
 
-    def __init__(self, context: Any, crew: Crew, number: int, job: Job, slots: Slots, binding: Binding | None) -> None:
+    def __init__(
+        self, context: Any, config: WorkerConfig, number: int, job: Job, slots: Slots, binding: Binding | None
+    ) -> None:
         self.progress = progress_cells(slots.file, line := slots.take_line())
         self.progress[1], self.progress[2] = BOOTING, 0
         self.sent: dict[int, _Order] = {}  # by slot
@@ -52,7 +54,7 @@ class _Child:
         self.held: set[int] = set()
         self.unread = b""
         self.connection, theirs = context.Pipe()
-        arguments = (Parcel(job), crew.info(number), theirs, slots.file, line, os.getpid(), binding)
+        arguments = (PickledJob(job), config.info(number), theirs, slots.file, line, os.getpid(), binding)
         self.process = context.Process(target=serve, args=arguments, name=f"batchline-{number}", daemon=True)
         with theirs, _ctrl_c_held(context):
             thread_pools()  # found once here, and not in every fork
@@ -98,15 +100,15 @@ def _ctrl_c_held(context: Any) -> Any:
 class ProcessPool:
     """Invariant: an unfinished ticket is in exactly one child's `sent` or `waiting`, so a death loses nothing."""
 
-    def __init__(self, crew: Crew, job: Job, slots: Slots) -> None:
+    def __init__(self, config: WorkerConfig, job: Job, slots: Slots) -> None:
 
         self.restarts = 0
-        self._crew, self._job, self._slots = crew, job, slots
+        self._config, self._job, self._slots = config, job, slots
         default = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
-        context = crew.context or default
+        context = config.context or default
         self._context = multiprocessing.get_context(context) if isinstance(context, str) else context
-        self._bindings = bindings(crew.numa, crew.count)
-        self._failed_starts = [0] * crew.count
+        self._bindings = bindings(config.numa, config.count)
+        self._failed_starts = [0] * config.count
         self._turn = 0
         self._pickle = Pickler()
         self._children: dict[int, _Child] = {}
@@ -115,23 +117,23 @@ class ProcessPool:
         self._alarm, self._bell = socket.socketpair()
         self._watch.register(self._alarm, select.POLLIN)
         try:
-            for number in range(crew.count):
+            for number in range(config.count):
                 self._hire(number)
         except BaseException:
             self.close()
             raise
 
     def _hire(self, number: int) -> None:
-        child = _Child(self._context, self._crew, number, self._job, self._slots, self._bindings[number])
+        child = _Child(self._context, self._config, number, self._job, self._slots, self._bindings[number])
         self._children[number] = child
         for fd in (child.fd, child.death):
             self._watch.register(fd, select.POLLIN)
             self._watched[fd] = number
 
-    def submit(self, ticket: Ticket) -> None:
+    def submit(self, ticket: PendingTask) -> None:
         number: Any = getattr(ticket.task, "worker", None)
         if number is None:
-            count, least = self._crew.count, math.inf
+            count, least = self._config.count, math.inf
             for turn in range(self._turn, self._turn + count):
                 child = self._children[turn % count]
                 if (load := len(child.sent) + len(child.waiting)) < least:

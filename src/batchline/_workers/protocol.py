@@ -26,7 +26,7 @@ class Job(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class Crew:
+class WorkerConfig:
     """The workers to run. With a `count` of 0, tasks run in the caller's thread."""
 
     count: int
@@ -48,7 +48,7 @@ class Crew:
         return WorkerInfo(worker, self.count, self.rank, self.world_size)
 
 
-class Ticket:
+class PendingTask:
     """A task on its way. Its `result` is what the job returned, or a `Failure`."""
 
     __slots__ = ("done", "result", "task", "wanted")
@@ -72,7 +72,7 @@ class Pool(Protocol):
 
     restarts: int
 
-    def submit(self, ticket: Ticket) -> None:
+    def submit(self, ticket: PendingTask) -> None:
         """Hand a task over, without blocking."""
 
     def collect(self, timeout: float | None) -> None:

@@ -12,7 +12,7 @@ from batchline._context.running import progress_cells, running
 from batchline._errors import WorkerError
 from batchline._workers.failure import Failure
 from batchline._workers.numa import Binding, bindings
-from batchline._workers.protocol import Crew, Job, Ticket
+from batchline._workers.protocol import Job, PendingTask, WorkerConfig
 
 # A thread cannot be killed. One that is still in a task after this long is left to finish it and end by itself.
 _GRACE_SECONDS = 0.05
@@ -21,31 +21,33 @@ _GRACE_SECONDS = 0.05
 class ThreadPool:
     restarts = 0
 
-    def __init__(self, crew: Crew, job: Job) -> None:
+    def __init__(self, config: WorkerConfig, job: Job) -> None:
         self._job = job
         # Invariant: a ticket is in one queue, in `_current`, or in `_finished`; only the consumer finishes it.
         self._changed = threading.Condition(threading.Lock())
-        self._anyone: deque[Ticket] = deque()
-        self._pinned: list[deque[Ticket]] = [deque() for _ in range(crew.count)]
-        self._finished: queue.SimpleQueue[tuple[Ticket, Any] | None] = queue.SimpleQueue()
-        self._current: list[Ticket | None] = [None] * crew.count
-        self._progress = [progress_cells() for _ in range(crew.count)]
+        self._anyone: deque[PendingTask] = deque()
+        self._pinned: list[deque[PendingTask]] = [deque() for _ in range(config.count)]
+        self._finished: queue.SimpleQueue[tuple[PendingTask, Any] | None] = queue.SimpleQueue()
+        self._current: list[PendingTask | None] = [None] * config.count
+        self._progress = [progress_cells() for _ in range(config.count)]
         self._closed = False
         self._threads = [
-            threading.Thread(target=self._serve, args=(crew, worker, binding), name=f"batchline-{worker}", daemon=True)
-            for worker, binding in enumerate(bindings(crew.numa, crew.count))
+            threading.Thread(
+                target=self._serve, args=(config, worker, binding), name=f"batchline-{worker}", daemon=True
+            )
+            for worker, binding in enumerate(bindings(config.numa, config.count))
         ]
         for thread in self._threads:
             thread.start()
 
-    def _serve(self, crew: Crew, worker: int, binding: Binding | None) -> None:
-        running.worker, running.progress = crew.info(worker), self._progress[worker]
+    def _serve(self, config: WorkerConfig, worker: int, binding: Binding | None) -> None:
+        running.worker, running.progress = config.info(worker), self._progress[worker]
         running.shares_globals = True
         broken: list[Failure] = []
         try:
             if binding:
                 binding.apply()
-            self._job.start(crew.info(worker), False)
+            self._job.start(config.info(worker), False)
         except BaseException as error:
             error.add_note(f"while starting worker {worker}")
             broken.append(Failure(error))
@@ -74,7 +76,7 @@ class ThreadPool:
             self._current[worker] = None
         return True
 
-    def submit(self, ticket: Ticket) -> None:
+    def submit(self, ticket: PendingTask) -> None:
         worker = getattr(ticket.task, "worker", None)
         with self._changed:
             (self._anyone if worker is None else self._pinned[worker]).append(ticket)

@@ -14,9 +14,9 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter, _DatasetKind, _shar
 from torch.utils.data.graph_settings import apply_sharding
 
 from batchline._errors import StateError
-from batchline._order.foreign import as_indices
-from batchline._workers.protocol import Crew
-from batchline._workers.staff import Staff
+from batchline._order.iterable import as_indices
+from batchline._workers.manager import WorkerManager
+from batchline._workers.protocol import WorkerConfig
 from batchline.torch._job import FetchJob
 from batchline.torch._place import Place, Snapshot
 from batchline.torch._routes import Inline, Workers
@@ -33,7 +33,7 @@ class Batches(_BaseDataLoaderIter):
     _route: Inline | Workers | None = None
     before_first: Callable[[], None] | None = None
 
-    def __init__(self, loader: Any, staff: Staff, place: Place) -> None:
+    def __init__(self, loader: Any, manager: WorkerManager, place: Place) -> None:
         # A resumed pass of persistent workers was not their first, so it drew nothing here.
         untouched = None if place.base_seed is None else Snapshot.take(loader)
         super().__init__(loader)
@@ -44,7 +44,7 @@ class Batches(_BaseDataLoaderIter):
             raise AssertionError("a DataLoader without workers requires timeout == 0")
         if self._num_workers and loader.prefetch_factor is not None and loader.prefetch_factor <= 0:
             raise AssertionError("prefetch_factor must be greater than 0")
-        self._staff = staff
+        self._manager = manager
         self.begin(loader, place)
 
     def _make_route(self, loader: Any) -> Inline | Workers:
@@ -65,7 +65,7 @@ class Batches(_BaseDataLoaderIter):
             job.worker_init_fn = partial(_sharding_worker_init_fn, job.worker_init_fn, self._world_size, self._rank)
         rows = job.rows() if job.worker_init_fn is None else None
         self._gathers = rows is not None
-        crew = Crew(
+        config = WorkerConfig(
             self._num_workers,
             "processes" if rows is None else "threads",
             loader.prefetch_factor or 2,
@@ -78,9 +78,9 @@ class Batches(_BaseDataLoaderIter):
         )
         if rows is not None:
             if pin is None and rows.row_bytes * (loader.batch_size or 1) < _WORTH_A_THREAD:
-                return Inline(job, rows, crew.depth, pin)
+                return Inline(job, rows, config.depth, pin)
             job.open(rows)
-        return Workers(self._staff, crew, job, pin)
+        return Workers(self._manager, config, job, pin)
 
     def begin(self, loader: Any, place: Place) -> None:
         """Begin a pass, at the place's position."""

@@ -16,8 +16,8 @@ from batchline._loader.cursor import Mark
 from batchline._loader.options import flag
 from batchline._loader.state import State, check_order, parse
 from batchline._native.core import free_idle_memory
-from batchline._order.foreign import nested
-from batchline._workers.staff import Staff
+from batchline._order.iterable import nested
+from batchline._workers.manager import WorkerManager
 from batchline.torch._iterator import Batches, checksum
 from batchline.torch._place import (
     Place,
@@ -42,7 +42,7 @@ class Mirrored:
 
     def __init__(self, own_sampler: bool) -> None:
         self._own_sampler = own_sampler
-        self._staff = Staff()
+        self._manager = WorkerManager()
         self._iterators = _Iterators()
         self._live: Place | None = None
         self._loaded: Place | None = None
@@ -111,7 +111,7 @@ class Mirrored:
         if batches is None:
             if loader.num_workers:
                 loader.check_worker_number_rationality()
-            batches = Batches(loader, self._staff, place)
+            batches = Batches(loader, self._manager, place)
             self._iterators.add(batches)
         else:
             batches.begin(loader, place)
@@ -177,7 +177,7 @@ class Mirrored:
         for batches in list(self._iterators):
             batches._shutdown_workers()
         loader._iterator = None
-        self._staff.close()
+        self._manager.close()
         free_idle_memory()
 
 

@@ -11,7 +11,7 @@ import torch
 
 from batchline._context.seeding import GlobalState, get_globals
 from batchline._loader.state import plain
-from batchline._order.foreign import nested
+from batchline._order.iterable import nested
 
 
 def generators_of(loader: Any) -> list[Any]:

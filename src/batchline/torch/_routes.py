@@ -13,8 +13,8 @@ from batchline._context.running import WorkerInfo, running
 from batchline._errors import WorkerError
 from batchline._native.core import mix
 from batchline._workers.failure import Failure
-from batchline._workers.protocol import Crew
-from batchline._workers.staff import Shift, Staff
+from batchline._workers.manager import WorkerLease, WorkerManager
+from batchline._workers.protocol import WorkerConfig
 from batchline.torch._job import FetchJob, NoBatch, Request
 from batchline.torch._place import Place
 from batchline.torch._rows import Rows
@@ -67,10 +67,12 @@ def _read_ahead(ready: deque[Any], rest: Iterator[Any]) -> Iterator[Any]:
 class _Requests:
     """A pass's requests, dealt to the workers as PyTorch deals them. `open` has those not yet answered."""
 
-    def __init__(self, numbered: Numbered, place: Place, crew: Crew, job: FetchJob, lap: int, seed: int | None) -> None:
+    def __init__(
+        self, numbered: Numbered, place: Place, config: WorkerConfig, job: FetchJob, lap: int, seed: int | None
+    ) -> None:
         self.open: dict[Request, None] = {}  # a set, in order
         self.stopped: set[int | None] = set()
-        self._numbered, self._crew, self._job, self._lap, self._seed = numbered, crew, job, lap, seed
+        self._numbered, self._config, self._job, self._lap, self._seed = numbered, config, job, lap, seed
         self._turns, self._next_worker = list(place.turns), place.next_worker
 
     def __iter__(self) -> "_Requests":
@@ -78,31 +80,31 @@ class _Requests:
 
     def __next__(self) -> Request:
         turn, indices = next(self._numbered)
-        crew = self._crew
+        config = self._config
         if self._job.iterable:
             worker = self._choose()
             request = Request(worker, self._turns[worker], indices, self._lap, self._seed)
             self._turns[worker] += 1
         else:
-            own_stream = crew.in_order and crew.backend == "processes"
-            request = Request(turn % crew.count if own_stream else None, turn, indices)
+            own_stream = config.in_order and config.backend == "processes"
+            request = Request(turn % config.count if own_stream else None, turn, indices)
         self.open[request] = None
         return request
 
     def _choose(self) -> int:
-        size = self._crew.count
+        size = self._config.count
         active = [n % size for n in range(self._next_worker, self._next_worker + size) if n % size not in self.stopped]
         if not active:
             raise StopIteration
         worker = active[0]
-        if not self._crew.in_order:
+        if not self._config.in_order:
             busy = [request.worker for request in self.open]
             worker = min(active, key=busy.count)
         self._next_worker = worker + 1
         return worker
 
 
-class _BehindPinning(Crew):
+class _BehindPinning(WorkerConfig):
     """The pinning thread holds one batch of the `prefetch_factor × num_workers` that PyTorch has under way."""
 
     __slots__ = ()
@@ -133,31 +135,31 @@ class _Pinning:
 
 
 class Workers:
-    """Loads through a `Shift`. After a broken wait, such as a timeout, new workers take over the open requests."""
+    """Loads through a `WorkerLease`. After a broken wait, new workers take over the open requests."""
 
-    def __init__(self, staff: Staff, crew: Crew, job: FetchJob, pin: str | None) -> None:
+    def __init__(self, manager: WorkerManager, config: WorkerConfig, job: FetchJob, pin: str | None) -> None:
         # To the shift, workers are always persistent: only those take work before the consumer asks for a batch.
-        self._persistent, crew = crew.persistent, replace(crew, persistent=True)
-        self._crew = crew if pin is None else _BehindPinning(*(getattr(crew, f.name) for f in fields(crew)))
-        self._staff, self._job, self._pin, self._ahead = staff, job, pin, crew.depth
-        self._shifts: list[Shift] = []
+        self._persistent, config = config.persistent, replace(config, persistent=True)
+        self._config = config if pin is None else _BehindPinning(*(getattr(config, f.name) for f in fields(config)))
+        self._manager, self._job, self._pin, self._ahead = manager, job, pin, config.depth
+        self._leases: list[WorkerLease] = []
         self._results: Iterator[tuple[Request, Any]] | None = None
         self._lap = -1
 
     def begin(self, numbered: Numbered, place: Place, shared_seed: int | None) -> None:
         job = self._job
-        if not self._shifts:
+        if not self._leases:
             # Workers that do not start where PyTorch's would must not repeat the random numbers of those that did.
             if place.base_seed is not None:
                 job.salt = mix(place.epoch)
             if place.position and not job.iterable:
-                job.salt = mix(place.epoch, place.position, self._crew.rank)
+                job.salt = mix(place.epoch, place.position, self._config.rank)
             self._lap, job.shared_seed = -1, shared_seed
         self._lap += 1
         if job.iterable and not place.turns:
-            place.turns = [0] * self._crew.count
+            place.turns = [0] * self._config.count
         self._place = place
-        self._requests = _Requests(numbered, place, self._crew, job, self._lap, shared_seed)
+        self._requests = _Requests(numbered, place, self._config, job, self._lap, shared_seed)
         try:
             for _ in islice(self._requests, self._ahead):
                 pass
@@ -167,24 +169,26 @@ class Workers:
             raise
 
     def _start(self) -> Iterator[tuple[Request, Any]]:
-        if not self._shifts:
-            self._shifts.append(Shift(self._staff, self._crew, self._job))
-        shift, first = self._shifts[0], list(self._requests.open)
-        for _ in shift.run((), first):
+        if not self._leases:
+            self._leases.append(WorkerLease(self._manager, self._config, self._job))
+        lease, first = self._leases[0], list(self._requests.open)
+        for _ in lease.run((), first):
             pass
         self._salt()
-        results = shift.run(chain(first, self._requests))
+        results = lease.run(chain(first, self._requests))
         if self._pin is not None:
-            if len(self._shifts) == 1:
-                self._shifts.append(Shift(Staff(), Crew(1, "threads", prefetch_factor=1), _Pinning(self._pin)))
-            results = ((item[0], pinned) for item, pinned in self._shifts[1].run(results))
+            if len(self._leases) == 1:
+                self._leases.append(
+                    WorkerLease(WorkerManager(), WorkerConfig(1, "threads", prefetch_factor=1), _Pinning(self._pin))
+                )
+            results = ((item[0], pinned) for item, pinned in self._leases[1].run(results))
         self._results = results
         return results
 
     def _salt(self) -> None:
         """For a worker that replaces a dead one. That of an `IterableDataset` needs the same seed, to catch up."""
         if not self._job.iterable:
-            self._job.salt = mix(self._place.epoch, self._place.position, self._crew.rank, 1)
+            self._job.salt = mix(self._place.epoch, self._place.position, self._config.rank, 1)
 
     def __next__(self) -> Any:
         requests, place = self._requests, self._place
@@ -228,5 +232,5 @@ class Workers:
 
     def close(self) -> None:
         self._results = None
-        while self._shifts:
-            self._shifts.pop().end(sound=False)
+        while self._leases:
+            self._leases.pop().end(sound=False)

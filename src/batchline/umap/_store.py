@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 
 from batchline._errors import FormatError
-from batchline._storage.atomic import new_file
+from batchline._io.atomic import new_file
 from batchline.umap._features import Projection, Scaling
 from batchline.umap._model import Fitted, Model
 from batchline.umap._network import Mlp

@@ -10,9 +10,9 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from batchline._errors import FormatError, require
-from batchline._formats.csv_layout import Layout, find_layout, rows_of
-from batchline._formats.csv_text import read_text
-from batchline._formats.csv_values import Cells
+from batchline._formats.csv.layout import Layout, find_layout, rows_of
+from batchline._formats.csv.text import read_text
+from batchline._formats.csv.values import Cells
 
 pa = require("pyarrow", "table")
 pc = require("pyarrow.compute", "table")

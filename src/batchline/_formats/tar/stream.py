@@ -7,8 +7,8 @@ from typing import Any, BinaryIO
 
 from batchline._errors import FormatError
 from batchline._formats.compression import PIECE, plain_pieces
+from batchline._io.locations import redact
 from batchline._native.tar import Damage, Splitter
-from batchline._storage.places import redact
 
 
 def damage_error(damage: Damage, name: str, compression: str | None) -> FormatError:

@@ -3,7 +3,7 @@
 import re
 from itertools import pairwise
 
-from batchline._storage.places import redact
+from batchline._io.locations import redact
 
 MOST_NAMES = 10**7
 _MOST_DEPTH = 32

@@ -14,7 +14,7 @@ import sys
 from collections.abc import Callable, Generator
 from typing import Any
 
-_START = "import sys; sys.path[:] = sys.argv[1:]; from batchline._storage.relay import serve; serve()"
+_START = "import sys; sys.path[:] = sys.argv[1:]; from batchline._io.relay import serve; serve()"
 _MOST_IDLE = 4
 _idle: list["subprocess.Popen[bytes]"] = []
 _inherited: list["subprocess.Popen[bytes]"] = []

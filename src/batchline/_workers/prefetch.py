@@ -6,18 +6,18 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from batchline._errors import LoaderTimeout
-from batchline._workers.protocol import Crew, Interrupted, Job, Pool, Ticket
+from batchline._workers.protocol import Interrupted, Job, PendingTask, Pool, WorkerConfig
 
 
-class Window:
-    """Invariant: at most `crew.depth` tickets are wanted, and `_open` then `_early` hold them in their tasks' order."""
+class PrefetchQueue:
+    """Invariant: at most `config.depth` tickets are wanted, and `_open` then `_early` hold them in order."""
 
-    def __init__(self, pool: Pool, crew: Crew, job: Job) -> None:
+    def __init__(self, pool: Pool, config: WorkerConfig, job: Job) -> None:
         self.pool = pool
         self.interrupted = False
-        self._crew, self._job = crew, job
-        self._open: deque[Ticket] = deque()
-        self._early: deque[Ticket] = deque()
+        self._config, self._job = config, job
+        self._open: deque[PendingTask] = deque()
+        self._early: deque[PendingTask] = deque()
 
     def run(self, tasks: Iterable[Any], following: Iterable[Any] = ()) -> Iterator[tuple[Any, Any]]:
         """Each task with its result. When `tasks` runs out, `following` is begun: a guess at the next run's tasks.
@@ -32,7 +32,7 @@ class Window:
 
         def fill() -> None:
             nonlocal pending, later, broken
-            while len(self._open) + len(self._early) < self._crew.depth:
+            while len(self._open) + len(self._early) < self._config.depth:
                 try:
                     task = next(later if pending is None else pending)
                 except StopIteration:
@@ -55,26 +55,26 @@ class Window:
         if broken is not None:
             raise broken
 
-    def _ticket(self, task: Any, guesses: deque[Ticket]) -> Ticket:
+    def _ticket(self, task: Any, guesses: deque[PendingTask]) -> PendingTask:
         if guesses and guesses[0].task == task:
             return guesses.popleft()
         self._drop(guesses)
-        ticket = Ticket(task)
+        ticket = PendingTask(task)
         self.pool.submit(ticket)
         return ticket
 
     @staticmethod
-    def _drop(tickets: deque[Ticket]) -> None:
+    def _drop(tickets: deque[PendingTask]) -> None:
         while tickets:
             tickets.pop().wanted = False
 
-    def _wait(self) -> Ticket:
-        timeout = self._crew.timeout
+    def _wait(self) -> PendingTask:
+        timeout = self._config.timeout
         deadline = time.monotonic() + (timeout or 0)
         while not self.interrupted:
             if self._open[0].done:
                 return self._open.popleft()
-            if not self._crew.in_order and (ticket := next((t for t in self._open if t.done), None)):
+            if not self._config.in_order and (ticket := next((t for t in self._open if t.done), None)):
                 self._open.remove(ticket)
                 return ticket
             left = None if timeout is None else deadline - time.monotonic()

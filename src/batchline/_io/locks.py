@@ -45,7 +45,7 @@ def share(path: str) -> Lock | None:
         return None
 
 
-def seize(path: str) -> Lock | None:
+def try_lock(path: str) -> Lock | None:
     """Have a file alone, if it is there and no one holds it."""
     try:
         return _take(path, os.O_RDWR, fcntl.LOCK_EX | fcntl.LOCK_NB)

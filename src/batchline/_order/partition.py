@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True, slots=True)
-class Deal:
+class RankPartition:
     """Each step takes a run of `batch_size × world_size` positions and deals them to the ranks in turn."""
 
     batch_size: int

@@ -5,7 +5,7 @@ import warnings
 from typing import Any
 
 from batchline._errors import FormatError, require
-from batchline._formats.csv_layout import MISSING, OWN_READER
+from batchline._formats.csv.layout import MISSING, OWN_READER
 
 pa = require("pyarrow", "table")
 pc = require("pyarrow.compute", "table")

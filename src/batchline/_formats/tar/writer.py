@@ -14,8 +14,8 @@ from typing import Any, Self
 
 from batchline._errors import integer, require
 from batchline._formats.encoders import encode_field, gzip_writer
-from batchline._storage.atomic import Draft, new_file
-from batchline._storage.places import redact
+from batchline._io.atomic import TempFile, new_file
+from batchline._io.locations import redact
 
 SHARD_PATTERN = re.compile(r"((?:[^%]|%%)*)%0?\d{0,2}d((?:[^%/]|%%)*)")
 _BLOCK, _RECORD = 512, 10240
@@ -135,7 +135,7 @@ class ShardWriter:
             draft.discard()
 
 
-class _ShardDraft(Draft):
+class _ShardDraft(TempFile):
     """A shard in the making, compressed as its name says."""
 
     def __init__(self, path: str) -> None:

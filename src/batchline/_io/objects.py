@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import parse_qsl, unquote_to_bytes, urlsplit
 
 from batchline._errors import require
-from batchline._storage.places import environment_prefix, is_web, redact, scheme, signature
+from batchline._io.locations import environment_prefix, is_web, redact, scheme, signature
 
 # obstore's default of 30 s for a whole request would end every large download; a stalled one is ended instead.
 _CLIENT = {

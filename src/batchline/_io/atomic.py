@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import BinaryIO
 
 
-class Draft:
+class TempFile:
     """A hidden file that takes the place of `path` when it is published. A link keeps pointing at the file."""
 
     def __init__(self, path: str) -> None:
@@ -34,7 +34,7 @@ class Draft:
 @contextlib.contextmanager
 def new_file(path: str, durable: bool = True) -> Iterator[BinaryIO]:
     """A draft that is published when the block ends, unless it raises."""
-    draft = Draft(path)
+    draft = TempFile(path)
     try:
         yield draft.file
         draft.publish(durable)

@@ -9,8 +9,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from batchline._errors import FormatError
-from batchline._storage.places import is_pipe, is_remote, local_path, redact, scheme, signature
-from batchline._storage.reading import open_stream
+from batchline._io.locations import is_pipe, is_remote, local_path, redact, scheme, signature
+from batchline._io.reading import open_stream
 
 MOST_BYTES = 2**29
 _IMG2DATASET_NAME = re.compile(r"(?:^|/)\d+\.tar$")

@@ -8,8 +8,8 @@ import subprocess
 from collections.abc import Generator, Mapping
 from typing import Any, BinaryIO
 
-from batchline._storage.places import is_pipe, is_remote, local_path, redact
-from batchline._storage.remote import download
+from batchline._io.locations import is_pipe, is_remote, local_path, redact
+from batchline._io.remote import download
 
 
 def open_stream(url: str, storage_options: Mapping[str, Any] | None = None, *, allow_pipe: bool = False) -> BinaryIO:

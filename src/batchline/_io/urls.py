@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from batchline._errors import EmptyError
-from batchline._storage.braces import expand_braces
-from batchline._storage.objects import WEB_OPTIONS
-from batchline._storage.places import check_url, is_pipe, is_remote, is_web, local_path, redact, signature
-from batchline._storage.remote import list_objects
-from batchline._storage.shard_list import read_shard_list
+from batchline._io.braces import expand_braces
+from batchline._io.locations import check_url, is_pipe, is_remote, is_web, local_path, redact, signature
+from batchline._io.objects import WEB_OPTIONS
+from batchline._io.remote import list_objects
+from batchline._io.shard_list import read_shard_list
 
 Urls: TypeAlias = "str | os.PathLike[str] | Iterable[str | os.PathLike[str]]"
 Options: TypeAlias = Mapping[str, Any] | None

@@ -14,8 +14,8 @@ import shutil
 import time
 from collections.abc import Iterator
 
-from batchline._storage import locks
-from batchline._storage.locks import Lock
+from batchline._io import locks
+from batchline._io.locks import Lock
 
 _AWAITED_SECONDS = 3600
 _OURS = re.compile(r"([0-9a-f]{24}(?:-[0-9a-f]{24})?)\.(tar|idx|part)")
@@ -106,7 +106,7 @@ class Cache:
             if not (ours := _OURS.fullmatch(file)):
                 continue
             name, suffix = ours.groups()
-            if suffix == "part" and (abandoned := locks.seize(self.path(name, suffix))):
+            if suffix == "part" and (abandoned := locks.try_lock(self.path(name, suffix))):
                 with abandoned:
                     _remove(abandoned.path)
                 continue
@@ -119,12 +119,12 @@ class Cache:
 
     def _evict(self, name: str) -> bool:
         path = self.path(name, "tar")
-        if (entry := locks.seize(path)) is None and os.path.exists(path):
+        if (entry := locks.try_lock(path)) is None and os.path.exists(path):
             return False
         with entry or contextlib.nullcontext():
             _remove(path)
             _remove(self.path(name, "idx"))
-        if notes := locks.seize(self.path(name.partition("-")[0], "ref")):
+        if notes := locks.try_lock(self.path(name.partition("-")[0], "ref")):
             with notes:
                 if name.encode() in os.pread(notes.fd, 4096, 0):
                     _remove(notes.path)

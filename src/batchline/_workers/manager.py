@@ -1,4 +1,4 @@
-"""Who owns the workers: a loader has a `Staff`, and each pass takes a `Shift` from it."""
+"""Who owns the workers: a loader has a `WorkerManager`, and each pass takes a `WorkerLease` from it."""
 
 import atexit
 import os
@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from batchline._workers.failure import Failure
-from batchline._workers.protocol import Crew, Interrupted, Job, Pool
-from batchline._workers.window import Window
+from batchline._workers.prefetch import PrefetchQueue
+from batchline._workers.protocol import Interrupted, Job, Pool, WorkerConfig
 
 if TYPE_CHECKING:
     from batchline._workers.slots import Slots
@@ -22,40 +22,40 @@ class _Station:
 
     def __init__(self) -> None:
         self.owner = os.getpid()
-        self.window: Window | None = None
-        self.staffed_for: tuple[Crew, Job] | None = None
+        self.window: PrefetchQueue | None = None
+        self.staffed_for: tuple[WorkerConfig, Job] | None = None
         self._slots: Slots | None = None
         _stations.add(self)
 
-    def open(self, crew: Crew, job: Job) -> Window:
-        if self.window is None or self.staffed_for != (crew, job):
+    def open(self, config: WorkerConfig, job: Job) -> PrefetchQueue:
+        if self.window is None or self.staffed_for != (config, job):
             self.dismiss()
-            self.window, self.staffed_for = Window(self._pool(crew, job), crew, job), (crew, job)
+            self.window, self.staffed_for = PrefetchQueue(self._pool(config, job), config, job), (config, job)
             # Anew each time, to run before multiprocessing's own handler, which waits for workers without a limit.
             atexit.unregister(_close_all)
             atexit.register(_close_all)
         return self.window
 
-    def _pool(self, crew: Crew, job: Job) -> Pool:
-        if crew.backend == "threads":
+    def _pool(self, config: WorkerConfig, job: Job) -> Pool:
+        if config.backend == "threads":
             # Native threads cannot be timed out or bound.
-            gathering = crew.timeout is None and crew.numa is None and getattr(job, "gathering", None)
+            gathering = config.timeout is None and config.numa is None and getattr(job, "gathering", None)
             if gathering:
                 from batchline._workers.gatherers import GatherPool
 
-                return GatherPool(crew, gathering)
+                return GatherPool(config, gathering)
             from batchline._workers.threads import ThreadPool
 
-            return ThreadPool(crew, job)
-        if crew.backend == "ray":
+            return ThreadPool(config, job)
+        if config.backend == "ray":
             from batchline._workers.actors import ActorPool
 
-            return ActorPool(crew, job)
+            return ActorPool(config, job)
         from batchline._workers.processes import ProcessPool
         from batchline._workers.slots import Slots
 
-        self._slots = self._slots or Slots(most_idle=crew.depth + crew.count + 2)
-        return ProcessPool(crew, job, self._slots)
+        self._slots = self._slots or Slots(most_idle=config.depth + config.count + 2)
+        return ProcessPool(config, job, self._slots)
 
     def dismiss(self) -> None:
         window, self.window = self.window, None
@@ -79,40 +79,40 @@ def _close_all() -> None:
         station.dismiss()
 
 
-class Staff:
+class WorkerManager:
     """Keeps what a finished pass leaves for the next. A pass that runs beside another gets workers of its own."""
 
     def __init__(self) -> None:
         self.spare: list[_Station] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Staff, ()
+        return WorkerManager, ()
 
     def close(self) -> None:
         while self.spare:
             self.spare.pop().close()
 
 
-class Shift:
+class WorkerLease:
     """One pass's use of the workers."""
 
-    def __init__(self, staff: Staff, crew: Crew, job: Job) -> None:
-        self.crew = crew
-        self._staff, self._job = staff, job
+    def __init__(self, manager: WorkerManager, config: WorkerConfig, job: Job) -> None:
+        self.config = config
+        self._manager, self._job = manager, job
         self._station: _Station | None = None
         self._interrupted = False
 
     def run(self, tasks: Iterable[Any], following: Iterable[Any] = ()) -> Iterator[tuple[Any, Any]]:
-        """Each task with what the job returned for it, or with a `Failure`. See `Window.run` for `following`."""
-        if not self.crew.count:
+        """Each task with what the job returned for it, or with a `Failure`. See `PrefetchQueue.run` for `following`."""
+        if not self.config.count:
             return _inline(self._job, tasks)
         if self._station is None:
-            inherited = not self._staff.spare or self._staff.spare[-1].owner != os.getpid()
-            self._station = _Station() if inherited else self._staff.spare.pop()
-        window = self._station.open(self.crew, self._job)
+            inherited = not self._manager.spare or self._manager.spare[-1].owner != os.getpid()
+            self._station = _Station() if inherited else self._manager.spare.pop()
+        window = self._station.open(self.config, self._job)
         if self._interrupted:
             raise Interrupted("the loader was closed while its workers started")
-        return window.run(tasks, following if self.crew.persistent else ())
+        return window.run(tasks, following if self.config.persistent else ())
 
     def take_restarts(self) -> int:
         """How many workers have been replaced since this was last asked."""
@@ -133,12 +133,12 @@ class Shift:
         station, self._station = self._station, None
         if station is None:
             return
-        if self._interrupted or self._staff.spare:
+        if self._interrupted or self._manager.spare:
             station.close()
             return
-        if not (sound and self.crew.persistent):
+        if not (sound and self.config.persistent):
             station.dismiss()
-        self._staff.spare.append(station)
+        self._manager.spare.append(station)
 
 
 def _inline(job: Job, tasks: Iterable[Any]) -> Iterator[tuple[Any, Any]]:

@@ -8,17 +8,19 @@ import pytest
 from support import through_json
 
 import batchline as bl
-from batchline._order.deal import Deal
+from batchline._order.partition import RankPartition
 
 PAIRS = list(itertools.product(range(1, 6), repeat=2))
 
 
 def steps_from(start, total, size, ranks, **options):
     """For each step: every rank's positions, and the position after it."""
-    deals = [Deal(size, rank, ranks, **options) for rank in range(ranks)]
+    deals = [RankPartition(size, rank, ranks, **options) for rank in range(ranks)]
     steps = []
     while deals[0].runs(start, total):
-        steps.append(([list(deal.share(start, total)) for deal in deals], start := deals[0].after(start, total)))
+        steps.append(
+            ([list(partition.share(start, total)) for partition in deals], start := deals[0].after(start, total))
+        )
     return steps
 
 
@@ -44,7 +46,9 @@ def test_uneven_steps_never_repeat_and_drop_last_keeps_whole_runs(size, ranks):
         steps = steps_from(0, total, size, ranks, even_steps=False)
         assert sorted(p for shares, _ in steps for share in shares for p in share) == list(range(total))
         for rank in range(ranks):
-            assert Deal(size, rank, ranks, even_steps=False).steps(total) == sum(bool(s[rank]) for s, _ in steps)
+            assert RankPartition(size, rank, ranks, even_steps=False).steps(total) == sum(
+                bool(s[rank]) for s, _ in steps
+            )
         steps = steps_from(0, total, size, ranks, drop_last=True)
         assert len(steps) == total // (size * ranks) and all(len(s) == size for shares, _ in steps for s in shares)
         assert not steps or steps[-1][1] == total
@@ -53,12 +57,12 @@ def test_uneven_steps_never_repeat_and_drop_last_keeps_whole_runs(size, ranks):
 @pytest.mark.parametrize("options", [{}, {"drop_last": True}, {"even_steps": False}])
 def test_steps_and_positions_convert_both_ways(options):
     for (size, ranks), total in itertools.product(PAIRS, range(41)):
-        deal = Deal(size, 0, ranks, **options)
+        partition = RankPartition(size, 0, ranks, **options)
         ends = [0] + [end for _, end in steps_from(0, total, size, ranks, **options)]
-        assert deal.steps(total) == len(ends) - 1
-        assert [deal.start_of(step, total) for step in range(len(ends))] == ends
-        for position in ends if deal.drop_last else range(total + 1):
-            assert deal.step_at(position, total) == sum(end <= position for end in ends[1:])
+        assert partition.steps(total) == len(ends) - 1
+        assert [partition.start_of(step, total) for step in range(len(ends))] == ends
+        for position in ends if partition.drop_last else range(total + 1):
+            assert partition.step_at(position, total) == sum(end <= position for end in ends[1:])
 
 
 @pytest.mark.parametrize("total", range(41))

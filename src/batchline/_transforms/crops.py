@@ -12,9 +12,9 @@ from batchline._context.running import draw_key
 from batchline._errors import choice, integer, require
 from batchline._native.core import empty
 from batchline._native.image import Damaged, render
-from batchline._vision import geometry
-from batchline._vision.geometry import Axis
-from batchline._vision.inputs import damaged_jpeg, picture, pillow
+from batchline._transforms import geometry
+from batchline._transforms.geometry import Axis
+from batchline._transforms.inputs import damaged_jpeg, picture, pillow
 
 _LARGEST_SIZE = 2**16
 

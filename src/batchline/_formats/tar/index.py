@@ -8,7 +8,7 @@ import time
 import zlib
 from typing import BinaryIO, NamedTuple
 
-from batchline._formats.tar_stream import damage_error
+from batchline._formats.tar.stream import damage_error
 from batchline._native.tar import Damage, build_index
 
 _MAGIC = b"BLINDEX" + (b"1" if sys.byteorder == "little" else b"!")
@@ -18,7 +18,7 @@ START = _HEAD.size
 _CLOCK_TICK = 0.011
 
 
-class Stamp(NamedTuple):
+class FileVersion(NamedTuple):
     """Changes whenever a file is written, even if its modification time is set back."""
 
     size: int
@@ -26,19 +26,19 @@ class Stamp(NamedTuple):
     changed: int = 0
 
 
-def stamp_of(file: int | str) -> Stamp:
+def stamp_of(file: int | str) -> FileVersion:
     status = os.stat(file)
-    return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return FileVersion(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
-def settle(stamp: Stamp) -> None:
+def settle(stamp: FileVersion) -> None:
     """Wait out the tick of the file system's clock in which another write would leave this stamp as it is."""
     tick = _CLOCK_TICK if stamp.changed % 10**9 else 1 + _CLOCK_TICK
     if 0 <= (age := time.time() - stamp.changed / 1e9) < tick:
         time.sleep(tick - age)
 
 
-def make_index(fd: int, stamp: Stamp, name: str, compression: str | None = None) -> bytes:
+def make_index(fd: int, stamp: FileVersion, name: str, compression: str | None = None) -> bytes:
     try:
         body = build_index(fd, stamp.size)
     except Damage as damage:
@@ -50,7 +50,7 @@ def count_in(index: bytes) -> int:
     return _HEAD.unpack_from(index)[4]
 
 
-def open_index(path: str, stamp: Stamp, verify: bool = True) -> tuple[BinaryIO, int] | None:
+def open_index(path: str, stamp: FileVersion, verify: bool = True) -> tuple[BinaryIO, int] | None:
     """The open file and its number of samples, if it is the index of a shard with this stamp."""
     with contextlib.suppress(OSError, struct.error), contextlib.ExitStack() as cleanup:
         file = cleanup.enter_context(open(path, "rb", buffering=0))

@@ -3,7 +3,7 @@
 from collections.abc import Generator, Mapping
 from typing import Any, NamedTuple
 
-from batchline._storage import objects, relay
+from batchline._io import objects, relay
 
 
 class Download(NamedTuple):

@@ -1,0 +1,13 @@
+"""The types that every layer shares. `Any` is named here alone: it stands for a user's own data."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+# What a dataset or stream gives, or any field of that.
+Sample: TypeAlias = Any
+# What collating samples gives, or any field of that.
+Batch: TypeAlias = Any
+
+Indices: TypeAlias = NDArray[np.int64]
