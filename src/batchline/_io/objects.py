@@ -11,6 +11,7 @@ from typing import Any
 from urllib.parse import parse_qsl, unquote_to_bytes, urlsplit
 
 from batchline._errors import require
+from batchline._io.folders import hashed
 from batchline._io.locations import environment_prefix, is_web, redact, scheme, signature
 
 # obstore's default of 30 s for a whole request would end every large download; a stalled one is ended instead.
@@ -48,7 +49,7 @@ def get(url: str, options: Mapping[str, Any], known: str | None) -> Generator[An
             # Not HEAD first: a presigned URL allows only GET.
             result = obstore.get(store, path, options={"if_none_match": etag} if etag and not version else None)
             meta = result.meta
-            found = f"{meta['e_tag'] or ''}\n{meta['e_tag'] or meta['last_modified'].timestamp()}\n{meta['size']}"
+            found = _version(meta)
             if version is None:
                 if found == known:
                     return
@@ -77,6 +78,31 @@ def get(url: str, options: Mapping[str, Any], known: str | None) -> Generator[An
         if body is None or type(failure) is not ConnectionError or (failures := failures + 1) > retries:
             raise failure
         time.sleep(random.SystemRandom().uniform(0.5, 1) * min(0.1 * 2**failures, 15))
+
+
+def get_range(url: str, options: Mapping[str, Any], start: int, stop: int) -> Generator[Any, None, None]:
+    """The object's version and size, then the bytes from `start` to `stop`."""
+    obstore = require("obstore", "remote")
+    try:
+        result = obstore.get(*_store(url, options), options={"range": (start, stop)})
+        yield _version(result.meta), result.meta["size"]
+        yield bytes(result.bytes())
+        return
+    except _NOT_OBSTORES:
+        raise
+    except BaseException as error:
+        failure = _translate(error, url, options)
+    raise failure
+
+
+def identity(url: str, options: Mapping[str, Any]) -> str:
+    settings = [*_variables(url).items(), *options.items(), *options.get("config", {}).items()]
+    places = [f"{name}={value}" for name, value in settings if re.search("endpoint|base_url|account_name", name)]
+    return "" if is_web(url) else hashed(repr(sorted(places)))
+
+
+def _version(meta: Any) -> str:
+    return f"{meta['e_tag'] or ''}\n{meta['e_tag'] or meta['last_modified'].timestamp()}\n{meta['size']}"
 
 
 def keys(folder: str, options: Mapping[str, Any], deep: bool) -> Generator[Any, None, None]:
