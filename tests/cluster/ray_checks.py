@@ -148,6 +148,8 @@ def test_pinned_tasks_run_in_order_on_their_worker(cluster):
         worker: int
 
     class Counting:
+        gathering = None
+
         def start(self, info, own_process):
             self.worker, self.count = info.id, 0
 
@@ -238,8 +240,8 @@ def test_a_timeout_names_the_sample(cluster):
     with on_ray(dataset, timeout=600) as loader:
         batches = iter(loader)
         next(batches)
-        window = batches._lease._station.window
-        window._config = dataclasses.replace(window._config, timeout=1.0)  # the start may take any time
+        queue = batches._lease._handle.queue
+        queue._config = dataclasses.replace(queue._config, timeout=1.0)  # the start may take any time
         with pytest.raises(bl.LoaderTimeout, match="worker 0 is in the sample at index 6"):
             next(batches)
 

@@ -3,6 +3,7 @@
 import functools
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
@@ -62,11 +63,17 @@ def _generators() -> Callable[[int], "Generator"]:
     return generator
 
 
+# A worker's progress cells, which the consumer can read:
+# PLACE is the place in its batch of the sample being loaded, or -1.
+# SLOT is the slot of a process worker's task.
+# STOP is set when the worker is to end, so that it can do that between samples and not in one.
+# HEARTBEAT is the `time.monotonic_ns()` of its last `heartbeat()`.
+PLACE, SLOT, STOP, HEARTBEAT = range(4)
+PROGRESS_BYTES = 32
+
+
 def progress_cells() -> memoryview:
-    """Cell 0 tells whoever watches a worker the place in its batch of the sample being loaded, or -1. Cell 2 is set
-    when the worker is to end, so that it can do that between samples and not in one.
-    """
-    return memoryview(bytearray(24)).cast("q")
+    return memoryview(bytearray(PROGRESS_BYTES)).cast("q")
 
 
 class _Running(threading.local):
@@ -77,6 +84,11 @@ class _Running(threading.local):
 
 
 running = _Running()
+
+
+def heartbeat() -> None:
+    """Start the loader's `timeout` afresh. A worker that replays a stream calls this as it makes progress."""
+    running.progress[HEARTBEAT] = time.monotonic_ns()
 
 
 def rng() -> "Generator":

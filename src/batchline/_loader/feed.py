@@ -34,7 +34,7 @@ class Feed(Protocol):
     def restore(self, state: State) -> None:
         """Check the state, raising `StateError` with nothing changed, and take over its `extra`."""
 
-    def run(self, progress: Progress, lease: WorkerLease, loop: Any) -> Iterator[tuple[Any, Any]]:
+    def run(self, progress: Progress, lease: WorkerLease[Any, Any], loop: Any) -> Iterator[tuple[Any, Any]]:
         """From `progress.position` on: each task, which has an `end`, with its `Loaded` or its `Failure`.
 
         It is called again for the same pass after a wait was broken off. `loop` is the event loop of an `async for`.

@@ -151,7 +151,7 @@ class IndexedFeed:
         self._epoch = self._begun = None
         self._left_at = self._samplers_epoch()
 
-    def run(self, progress: Progress, lease: WorkerLease, loop: Any) -> Iterator[tuple[Any, Any]]:
+    def run(self, progress: Progress, lease: WorkerLease[Any, Any], loop: Any) -> Iterator[tuple[Any, Any]]:
         self.job.enter_epoch(progress.epoch, again=True)
         plan = self._plan()
         if self._foreign:

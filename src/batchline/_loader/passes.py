@@ -55,7 +55,7 @@ class Pass:
         self._setup, self._stats = setup, setup.stats
         self._progress: Progress | None = None
         self._results: Iterator[tuple[Any, Any]] | None = None
-        self._lease: WorkerLease | None = None
+        self._lease: WorkerLease[Any, Any] | None = None
         self._stage: Stage | None = None
         self._errors = self._samples = 0
         self._closed = False

@@ -8,17 +8,19 @@ from batchline._device.output import converter
 from batchline._loader.options import Destination
 from batchline._workers.failure import Failure
 from batchline._workers.manager import WorkerLease, WorkerManager
-from batchline._workers.protocol import WorkerConfig
+from batchline._workers.protocol import AnyWorker, WorkerConfig
 
 
 class Stage:
     """Made on the consumer's thread, whose current device it takes. It is also the job of its own copying thread."""
 
+    gathering = None
+
     def __init__(self, destination: Destination) -> None:
         self._convert = converter(destination.output, destination.device)
         self._transfer = None
         self._ahead = destination.pin or destination.device is not None
-        self._lease: WorkerLease | None = None
+        self._lease: WorkerLease[Any, Any] | None = None
         if self._ahead and destination.output == "torch":
             from batchline._device.transfer import Transfer
 
@@ -28,13 +30,13 @@ class Stage:
         if not self._ahead:
             return results
         self._lease = WorkerLease(WorkerManager(), WorkerConfig(1, "threads", prefetch_factor=1), self)
-        return ((item[0], staged) for item, staged in self._lease.run(results))
+        return ((item.value[0], staged) for item, staged in self._lease.run(map(AnyWorker, results)))
 
     def start(self, info: WorkerInfo, own_process: bool) -> None:
         """The copying thread needs no set-up."""
 
-    def __call__(self, item: tuple[Any, Any]) -> Any:
-        result = item[1]
+    def __call__(self, item: AnyWorker[tuple[Any, Any]]) -> Any:
+        result = item.value[1]
         return result if isinstance(result, Failure) or not len(result[1]) else (self._begin(result[0]), *result[1:])
 
     def describe(self, task: Any, place: int) -> str:

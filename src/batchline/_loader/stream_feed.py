@@ -104,7 +104,7 @@ class StreamFeed:
         if state.extra is not None:
             self._origin = state.mark, Saved(state.mark.position - replay, copy.deepcopy(state.extra))
 
-    def run(self, progress: Progress, lease: WorkerLease, loop: Any) -> Iterator[tuple[Any, Any]]:
+    def run(self, progress: Progress, lease: WorkerLease[Any, Any], loop: Any) -> Iterator[tuple[Any, Any]]:
         reading = self._reading(progress, lease.config, loop)
         supply = self._supplies[progress] = Supply(reading, lease.config)
         alone = self._spec.ranks().world_size == 1

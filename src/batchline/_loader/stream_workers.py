@@ -196,7 +196,7 @@ class LanesFeed:
             raise StateError(f"the state does not fit: {type(self.dataset).__name__} has no state of its own")
         self._loaded = None if state.extra is None else (state.mark, _parse_places(state.extra, share))
 
-    def run(self, progress: Progress, lease: WorkerLease, loop: Any) -> Iterator[tuple[Any, Any]]:
+    def run(self, progress: Progress, lease: WorkerLease[Any, Any], loop: Any) -> Iterator[tuple[Any, Any]]:
         mark = Mark(progress.seed, progress.epoch, progress.position)
         share = replace(self._spec.share(), workers=lease.config.count)
         places = self._places(mark, progress)
@@ -209,7 +209,7 @@ class LanesFeed:
         if position < mark.position and not (share.own and share.world_size > 1):
             raise StateError(f"the state is at step {mark.position}, but the stream ends after {position}")
         for turn, reply in lease.run(rota.turns(wanted=True)):
-            if rota.note(turn, reply):
+            if rota.note(turn, reply) and isinstance(reply, Reply):
                 position += 1
                 warn_of_repeats(reply.repeats)
                 if reply.result is not None:

@@ -33,6 +33,8 @@ class Task:
 
     __slots__ = ("end", "epoch", "first", "indices", "seed", "spares", "stride")
 
+    worker: int | None = None
+
     def __init__(self, epoch: int, seed: int, first: int, stride: int, indices: Any, end: int, spares: Any = None):
         self.epoch = epoch
         self.seed = seed

@@ -1,71 +1,60 @@
 """The life of a Ray actor, and the form in which its results travel."""
 
+import math
 import pickle
 import threading
-from typing import Any, TypeAlias
+import time
+from typing import Generic, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from batchline._context.running import WorkerInfo, progress_cells, running
+from batchline._context.running import HEARTBEAT, PLACE, WorkerInfo, progress_cells, running
 from batchline._native.core import empty
 from batchline._native.process import keep_freed_memory
-from batchline._workers.failure import Failure
-from batchline._workers.libraries import ask_for_one_thread, hold_to_one_thread
-from batchline._workers.pickling import Pickler, short_dtype
-from batchline._workers.protocol import Job
+from batchline._types import Batch
+from batchline._workers.executor import Executor
+from batchline._workers.pickling import INLINE_BELOW, Pickler, Reduced, short_dtype
+from batchline._workers.protocol import Job, ResultT, TaskT
 
 # A pickle, and the bytes of its large arrays, which Ray moves without looking into them.
-Packet: TypeAlias = tuple[bytes, list[NDArray[np.uint8]]]
-
-_INLINE_BELOW = 16 << 10
+PackedResult: TypeAlias = tuple[bytes, list[NDArray[np.uint8]]]
 
 
-class Worker:
-    """`start` and `run` take their turns in one thread. `where` has another, so that it answers during a task."""
+class ActorWorker(Generic[TaskT, ResultT]):
+    """`start` and `run` take their turns in one thread. `status` has another, so that it answers during a task."""
 
     def __init__(self, info: WorkerInfo) -> None:
         self._info = info
         self._progress = progress_cells()
         self._pack = _Packer().pack
         self._serial: int | None = None
-        self._job: Job | Failure
 
-    def start(self, parcel: bytes) -> None:
+    def start(self, pickled_job: bytes) -> None:
         running.worker = self._info
         keep_freed_memory()
-        try:
-            ask_for_one_thread()
-            self._job = pickle.loads(parcel).open()
-            hold_to_one_thread()
-            self._job.start(self._info, True)
-        except BaseException as error:
-            error.add_note(f"while starting worker {self._info.id}")
-            if isinstance(error, ImportError):
-                error.add_note("every node of the Ray cluster needs the dataset's modules; see Ray's runtime_env")
-            self._job = Failure(error)
 
-    def run(self, serial: int, request: bytes) -> Packet:
-        if isinstance(job := self._job, Failure):
-            return self._pack(job)
-        running.worker, running.progress = self._info, self._progress
-        self._progress[0], self._serial = -1, serial
-        try:
-            task = pickle.loads(request)
-            result = job(task)
+        def open_job() -> Job[TaskT, ResultT]:
             try:
-                return self._pack(result)
-            except Exception as error:
-                error.add_note(f"while pickling {job.describe(task, -1)} to send it from a worker")
+                return pickle.loads(pickled_job).open()
+            except ImportError as error:
+                error.add_note("every node of the Ray cluster needs the dataset's modules; see Ray's runtime_env")
                 raise
-        except BaseException as error:
-            return self._pack(Failure(error))
+
+        self._executor = Executor(self._info, open_job)
+
+    def run(self, serial: int, request: bytes) -> PackedResult:
+        running.worker, running.progress = self._info, self._progress
+        self._progress[PLACE], self._serial = -1, serial
+        try:
+            return self._executor.answer(request, self._pack)
         finally:
             self._serial = None
 
-    def where(self) -> tuple[int | None, int]:
-        """The serial number of the running task, and the place in it."""
-        return self._serial, self._progress[0]
+    def status(self) -> tuple[int | None, int, float]:
+        """The serial number of the running task, the place in it, and the seconds since the last heartbeat."""
+        beat = self._progress[HEARTBEAT]
+        return self._serial, self._progress[PLACE], time.monotonic() - beat / 1e9 if beat else math.inf
 
 
 class _Packer(Pickler):
@@ -73,32 +62,32 @@ class _Packer(Pickler):
         super().__init__()
         self._arrays: list[NDArray[np.uint8]] = []
 
-    def _with(self, pickler: pickle.Pickler, value: Any) -> bytes:
+    def _with(self, pickler: pickle.Pickler, value: object) -> bytes:
         self._arrays = []  # also those of an attempt that was given up
         return super()._with(pickler, value)
 
-    def reduce_array(self, array: Any) -> tuple[Any, ...]:
-        if array.nbytes < _INLINE_BELOW:
+    def reduce_array(self, array: np.ndarray) -> Reduced:
+        if array.nbytes < INLINE_BELOW:
             return super().reduce_array(array)
         self._arrays.append(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
         return _copied, (len(self._arrays) - 1, short_dtype(array.dtype), array.shape)
 
-    def pack(self, result: Any) -> Packet:
+    def pack(self, result: object) -> PackedResult:
         return self(result), self._arrays
 
 
 _unpacking = threading.local()
 
 
-def _copied(number: int, dtype: Any, shape: tuple[int, ...]) -> NDArray[Any]:
+def _copied(number: int, dtype: str | np.dtype, shape: tuple[int, ...]) -> np.ndarray:
     """Ray's store is read-only, and a batch that the consumer keeps would take up room in it."""
     array = empty(shape, dtype)
     array.reshape(-1).view(np.uint8)[:] = _unpacking.arrays[number]
     return array
 
 
-def unpack(packet: Packet) -> Any:
-    pickled, _unpacking.arrays = packet
+def unpack(packed: PackedResult) -> Batch:
+    pickled, _unpacking.arrays = packed
     try:
         return pickle.loads(pickled)
     finally:

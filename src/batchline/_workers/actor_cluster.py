@@ -3,7 +3,7 @@
 import signal
 import threading
 from concurrent.futures import Future
-from typing import Any
+from types import ModuleType
 
 from batchline._context.seeding import kept_globals
 from batchline._errors import require
@@ -11,7 +11,7 @@ from batchline._errors import require
 _joining = threading.Lock()
 
 
-def joined_ray() -> Any:
+def joined_ray() -> ModuleType:
     """The `ray` module, connected: as the user left it, or else to the running cluster, or else to a new local one."""
     with _joining:
         ray = require("ray", "ray")
@@ -33,7 +33,7 @@ def joined_ray() -> Any:
         return ray
 
 
-def _join_and_stay(ray: Any, done: Future[None]) -> None:
+def _join_and_stay(ray: ModuleType, done: Future[None]) -> None:
     """On Linux, a local cluster's processes are killed when the thread that started them ends."""
     try:
         ray.init(include_dashboard=False)
@@ -44,7 +44,7 @@ def _join_and_stay(ray: Any, done: Future[None]) -> None:
         threading.Event().wait()
 
 
-def connection(ray: Any) -> tuple[str, str] | None:
+def connection(ray: ModuleType) -> tuple[str, str] | None:
     """A value that changes when Ray is shut down or started again. Most of Ray's calls would start it unasked."""
     if not ray.is_initialized():
         return None

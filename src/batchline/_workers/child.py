@@ -3,28 +3,25 @@
 import contextlib
 import gc
 import os
-import pickle
 import signal
 import sys
 from multiprocessing.connection import Connection
 
-from batchline._context.running import WorkerInfo, running
-from batchline._native.core import swap_allocator
+from batchline._context.running import PLACE, SLOT, STOP, WorkerInfo, running
 from batchline._native.process import exit_with, keep_freed_memory
-from batchline._workers.failure import Failure
-from batchline._workers.libraries import ask_for_one_thread, hold_to_one_thread
+from batchline._workers.executor import Executor
 from batchline._workers.numa import Binding
 from batchline._workers.pickling import PickledJob
-from batchline._workers.protocol import Job
-from batchline._workers.slots import SlotFile, progress_cells
-from batchline._workers.transport import HELD_RESULT, MESSAGE, RELEASED, RESULT, STOP, Writer, send
+from batchline._workers.protocol import Job, ResultT, TaskT
+from batchline._workers.slots import SlotFile, shared_progress_cells
+from batchline._workers.transport import HELD_RESULT, MESSAGE, RELEASED, RESULT, SHUTDOWN, SlotWriter, send
 
-# What a worker's second progress cell holds when it is not a slot.
+# What a worker's SLOT cell holds when it is not a slot.
 BOOTING, STARTING, IDLE = -2, -1, 0
 
 
 def serve(
-    parcel: PickledJob,
+    job: PickledJob[Job[TaskT, ResultT]],
     info: WorkerInfo,
     connection: Connection,
     file: SlotFile,
@@ -33,26 +30,32 @@ def serve(
     binding: Binding | None,
 ) -> None:
     _detach(consumer)
-    progress = progress_cells(file, line)
-    progress[1] = STARTING
+    progress = shared_progress_cells(file, line)
+    progress[SLOT] = STARTING
     running.worker, running.progress, running.scope = info, progress, None
     running.shares_globals = False
-    job = _start(parcel, info, binding)
+
+    def open_job() -> Job[TaskT, ResultT]:
+        if binding:
+            binding.apply()
+        return job.open()
+
+    executor = Executor(info, open_job)
     file = SlotFile(file.fd, file.stride)  # without the mappings that a fork inherits
-    writer = Writer(file)
+    writer = SlotWriter(file)
     fd = connection.fileno()
-    progress[1] = IDLE
+    progress[SLOT] = IDLE
     with contextlib.suppress(ConnectionError), open(fd, "rb", closefd=False) as messages:
         while len(message := messages.read(MESSAGE.size)) == MESSAGE.size:
             kind, slot, _, size = MESSAGE.unpack(message)
-            if kind == STOP or progress[2]:
+            if kind == SHUTDOWN or progress[STOP]:
                 break
-            progress[0], progress[1] = -1, slot
+            progress[PLACE], progress[SLOT] = -1, slot
             writer.begin(slot)
-            start, stop = _answer(job, file, slot, size, writer)
+            start, stop = executor.answer(_request(file, slot, size), writer.write, writer.allocate)
             held, released = writer.end()
             _flush()  # a worker may be killed, and its buffers with it
-            progress[1] = IDLE
+            progress[SLOT] = IDLE
             send(fd, HELD_RESULT if held else RESULT, slot, start, stop)
             for slot in released:
                 send(fd, RELEASED, slot)
@@ -77,39 +80,6 @@ def _detach(consumer: int) -> None:
         # The same share of the cores, but a worker that wakes does not push the consumer off its own.
         if os.sched_getscheduler(0) == os.SCHED_OTHER:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-
-
-def _start(parcel: PickledJob, info: WorkerInfo, binding: Binding | None) -> Job | Failure:
-    try:
-        if binding:
-            binding.apply()
-        ask_for_one_thread()
-        job = parcel.open()
-        hold_to_one_thread()
-        job.start(info, True)
-    except BaseException as error:
-        error.add_note(f"while starting worker {info.id}")
-        return Failure(error)
-    return job
-
-
-def _answer(job: Job | Failure, file: SlotFile, slot: int, size: int, writer: Writer) -> tuple[int, int]:
-    if isinstance(job, Failure):
-        return writer.write(job)
-    try:
-        task = pickle.loads(_request(file, slot, size))
-        swap_allocator(writer.allocate)
-        try:
-            result = job(task)
-        finally:
-            swap_allocator(None)
-        try:
-            return writer.write(result)
-        except Exception as error:
-            error.add_note(f"while pickling {job.describe(task, -1)} to send it from a worker")
-            raise
-    except BaseException as error:
-        return writer.write(Failure(error))
 
 
 def _request(file: SlotFile, slot: int, size: int) -> bytes:

@@ -2,14 +2,13 @@
 
 import pickle
 import traceback
-from typing import Any
 
 from batchline._errors import WorkerError
 from batchline._workers.pickling import Pickler
 
 
 class WorkerTraceback(Exception):
-    """Stands as the cause of a worker's exception, to show the frames that it had there."""
+    """The cause of a worker's exception, to show the frames that it had there."""
 
 
 class Failure:
@@ -26,13 +25,18 @@ class Failure:
         del self.error
         return error
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         error = self.error
         try:
             pickled = Pickler()((error, error.args))
         except Exception:
             pickled = b""
         return _arrive, (pickled, _summary(error), _notes(error), "".join(traceback.format_exception(error)))
+
+
+def failed_start(error: BaseException, worker: int) -> Failure:
+    error.add_note(f"while starting worker {worker}")
+    return Failure(error)
 
 
 def _summary(error: BaseException) -> str:

@@ -1,39 +1,39 @@
 """Workers as native threads, for a job that does nothing but gather rows."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Generic
 
-from batchline._native.core import Gather, Gatherers
+from batchline._native.core import Gatherers
 from batchline._workers.failure import Failure
-from batchline._workers.protocol import PendingTask, WorkerConfig
-
-# Gives a task's gather and its rows; and makes the task's result from what was gathered.
-Gathering = tuple[Callable[[Any], tuple[Gather, Any]], Callable[[Any, Any], Any]]
+from batchline._workers.protocol import PendingTask, ResultT, TaskGathering, TaskT, WorkerConfig
 
 
-class GatherPool:
+class GatherPool(Generic[TaskT, ResultT]):
     restarts = 0
 
-    def __init__(self, config: WorkerConfig, gathering: Gathering) -> None:
+    def __init__(self, config: WorkerConfig, gathering: TaskGathering[TaskT, ResultT]) -> None:
         self._before, self._after = gathering
         self._threads = Gatherers(config.count)
-        self._tickets: deque[PendingTask] = deque()
+        self._pending: deque[PendingTask[TaskT, ResultT]] = deque()
 
-    def submit(self, ticket: PendingTask) -> None:
+    def submit(self, pending: PendingTask[TaskT, ResultT]) -> None:
         try:
-            self._threads.submit(*self._before(ticket.task))
+            self._threads.submit(*self._before(pending.task))
         except Exception as error:
-            ticket.finish(Failure(error))
+            pending.finish(Failure(error))
         else:
-            self._tickets.append(ticket)
+            self._pending.append(pending)
 
     def collect(self, timeout: float | None) -> None:
-        ticket = self._tickets.popleft()
-        ticket.finish(self._after(ticket.task, self._threads.take()))
+        pending = self._pending.popleft()
+        pending.finish(self._after(pending.task, self._threads.take()))
 
-    def busy(self) -> Sequence[tuple[int, Any, int]]:
+    def busy(self) -> Sequence[tuple[int, TaskT, int]]:
         return ()
+
+    def last_heartbeat(self) -> float:
+        return 0.0
 
     def wake(self) -> None:
         """A wait here lasts one gather, and ends by itself."""

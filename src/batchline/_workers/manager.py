@@ -4,43 +4,52 @@ import atexit
 import os
 import sys
 import weakref
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Generic, Protocol, cast
 
 from batchline._workers.failure import Failure
 from batchline._workers.prefetch import PrefetchQueue
-from batchline._workers.protocol import Interrupted, Job, Pool, WorkerConfig
+from batchline._workers.protocol import Interrupted, Job, Pool, ResultT, TaskT, WorkerConfig
 
 if TYPE_CHECKING:
     from batchline._workers.slots import Slots
 
-_stations: "weakref.WeakSet[_Station]" = weakref.WeakSet()
+_handles: "weakref.WeakSet[_PoolHandle]" = weakref.WeakSet()
 
 
-class _Station:
+class _OpenQueue(Protocol):
+    """A `PrefetchQueue`, whatever its job."""
+
+    def take_restarts(self) -> int: ...
+
+    def interrupt(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class _PoolHandle:
     """What one pass at a time works with: shared memory, which always stays, and workers, which may."""
 
     def __init__(self) -> None:
         self.owner = os.getpid()
-        self.window: PrefetchQueue | None = None
-        self.staffed_for: tuple[WorkerConfig, Job] | None = None
+        self.queue: _OpenQueue | None = None
+        self._started_for: tuple[WorkerConfig, object] | None = None
         self._slots: Slots | None = None
-        _stations.add(self)
+        _handles.add(self)
 
-    def open(self, config: WorkerConfig, job: Job) -> PrefetchQueue:
-        if self.window is None or self.staffed_for != (config, job):
-            self.dismiss()
-            self.window, self.staffed_for = PrefetchQueue(self._pool(config, job), config, job), (config, job)
+    def open(self, config: WorkerConfig, job: Job[TaskT, ResultT]) -> PrefetchQueue[TaskT, ResultT]:
+        if self.queue is None or self._started_for != (config, job):
+            self.shutdown()
+            self.queue, self._started_for = PrefetchQueue(self._pool(config, job), config, job), (config, job)
             # Anew each time, to run before multiprocessing's own handler, which waits for workers without a limit.
-            atexit.unregister(_close_all)
-            atexit.register(_close_all)
-        return self.window
+            atexit.unregister(_shutdown_all)
+            atexit.register(_shutdown_all)
+        return cast("PrefetchQueue[TaskT, ResultT]", self.queue)
 
-    def _pool(self, config: WorkerConfig, job: Job) -> Pool:
+    def _pool(self, config: WorkerConfig, job: Job[TaskT, ResultT]) -> Pool[TaskT, ResultT]:
         if config.backend == "threads":
             # Native threads cannot be timed out or bound.
-            gathering = config.timeout is None and config.numa is None and getattr(job, "gathering", None)
-            if gathering:
+            if config.timeout is None and config.numa is None and (gathering := job.gathering):
                 from batchline._workers.gatherers import GatherPool
 
                 return GatherPool(config, gathering)
@@ -57,91 +66,87 @@ class _Station:
         self._slots = self._slots or Slots(most_idle=config.depth + config.count + 2)
         return ProcessPool(config, job, self._slots)
 
-    def dismiss(self) -> None:
-        window, self.window = self.window, None
-        if window is not None and self.owner == os.getpid():  # a fork inherits the objects, but not the workers
-            window.interrupted = True
-            window.pool.close()
+    def shutdown(self) -> None:
+        """End the workers, and keep the shared memory."""
+        queue, self.queue = self.queue, None
+        if queue is not None and self.owner == os.getpid():  # a fork inherits the objects, but not the workers
+            queue.close()
 
     def close(self) -> None:
-        self.dismiss()
+        self.shutdown()
         if self._slots is not None:
             self._slots.close()
             self._slots = None
 
-    def __del__(self, finalizing: Any = sys.is_finalizing) -> None:
+    def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if not finalizing():
             self.close()
 
 
-def _close_all() -> None:
-    for station in list(_stations):
-        station.dismiss()
+def _shutdown_all() -> None:
+    for handle in list(_handles):
+        handle.shutdown()
 
 
 class WorkerManager:
     """Keeps what a finished pass leaves for the next. A pass that runs beside another gets workers of its own."""
 
     def __init__(self) -> None:
-        self.spare: list[_Station] = []
+        self.idle: list[_PoolHandle] = []
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return WorkerManager, ()
 
     def close(self) -> None:
-        while self.spare:
-            self.spare.pop().close()
+        while self.idle:
+            self.idle.pop().close()
 
 
-class WorkerLease:
+class WorkerLease(Generic[TaskT, ResultT]):
     """One pass's use of the workers."""
 
-    def __init__(self, manager: WorkerManager, config: WorkerConfig, job: Job) -> None:
+    def __init__(self, manager: WorkerManager, config: WorkerConfig, job: Job[TaskT, ResultT]) -> None:
         self.config = config
         self._manager, self._job = manager, job
-        self._station: _Station | None = None
+        self._handle: _PoolHandle | None = None
         self._interrupted = False
 
-    def run(self, tasks: Iterable[Any], following: Iterable[Any] = ()) -> Iterator[tuple[Any, Any]]:
+    def run(self, tasks: Iterable[TaskT], following: Iterable[TaskT] = ()) -> Iterator[tuple[TaskT, ResultT | Failure]]:
         """Each task with what the job returned for it, or with a `Failure`. See `PrefetchQueue.run` for `following`."""
         if not self.config.count:
             return _inline(self._job, tasks)
-        if self._station is None:
-            inherited = not self._manager.spare or self._manager.spare[-1].owner != os.getpid()
-            self._station = _Station() if inherited else self._manager.spare.pop()
-        window = self._station.open(self.config, self._job)
+        if self._handle is None:
+            idle = self._manager.idle
+            self._handle = idle.pop() if idle and idle[-1].owner == os.getpid() else _PoolHandle()
+        queue = self._handle.open(self.config, self._job)
         if self._interrupted:
             raise Interrupted("the loader was closed while its workers started")
-        return window.run(tasks, following if self.config.persistent else ())
+        return queue.run(tasks, following if self.config.persistent else ())
 
     def take_restarts(self) -> int:
         """How many workers have been replaced since this was last asked."""
-        if self._station is None or (window := self._station.window) is None:
-            return 0
-        count, window.pool.restarts = window.pool.restarts, 0
-        return count
+        return 0 if self._handle is None or (queue := self._handle.queue) is None else queue.take_restarts()
 
     def interrupt(self) -> None:
         """From any thread: make a wait for a result raise `Interrupted`."""
         self._interrupted = True
-        if (station := self._station) is not None and (window := station.window) is not None:
-            window.interrupted = True
-            window.pool.wake()
+        if (handle := self._handle) is not None and (queue := handle.queue) is not None:
+            queue.interrupt()
 
     def end(self, sound: bool) -> None:
         """End the workers, unless they are persistent and `sound`, which says that no wait was broken off."""
-        station, self._station = self._station, None
-        if station is None:
+        handle, self._handle = self._handle, None
+        if handle is None:
             return
-        if self._interrupted or self._manager.spare:
-            station.close()
+        if self._interrupted or self._manager.idle:
+            handle.close()
             return
         if not (sound and self.config.persistent):
-            station.dismiss()
-        self._manager.spare.append(station)
+            handle.shutdown()
+        self._manager.idle.append(handle)
 
 
-def _inline(job: Job, tasks: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+def _inline(job: Job[TaskT, ResultT], tasks: Iterable[TaskT]) -> Iterator[tuple[TaskT, ResultT | Failure]]:
     for task in tasks:
         try:
             yield task, job(task)

@@ -1,8 +1,9 @@
 """Binding workers to NUMA nodes."""
 
 import os
+import sys
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -36,7 +37,7 @@ class Numa:
 
 
 def _nodes(name: str, values: Sequence[int]) -> tuple[int, ...]:
-    if not hasattr(values, "__len__") or not len(values):
+    if not isinstance(values, Sized) or not len(values):
         raise ValueError(f"{name} must list at least one node, not {values!r}")
     return tuple(integer(f"a node in {name}", value) for value in values)
 
@@ -56,7 +57,7 @@ def read_topology(root: str = "/sys/devices/system/node") -> Topology:
     """Each node's cores, of those that this process may use."""
     from pathlib import Path
 
-    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+    allowed = os.sched_getaffinity(0) if sys.platform == "linux" else set()
     found = {}
     for folder in Path(root).glob("node[0-9]*"):
         spans = [part.partition("-") for part in (folder / "cpulist").read_text().strip().split(",") if part]

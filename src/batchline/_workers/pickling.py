@@ -8,13 +8,23 @@ import marshal
 import pickle
 import sys
 import types
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Generic, TypeAlias, TypeVar, cast
 
 import numpy as np
 
 from batchline._collate.tensors import is_plain_tensor, raw_view, torch_module
 from batchline._collate.tree import is_tensor
+from batchline._types import Batch
 
+if TYPE_CHECKING:
+    import torch
+
+T = TypeVar("T")
+Reduced: TypeAlias = tuple[Callable[..., object], tuple[object, ...]]
+
+# Smaller arrays go inside the pickle, and larger ones beside it.
+INLINE_BELOW = 16 << 10
 _LARGEST_CLASS = 64 << 10
 
 # In a worker that got its job by value: its copies of the consumer's classes, by the id that they have there.
@@ -26,27 +36,28 @@ class Pickler:
 
     def __init__(self) -> None:
         self._file = io.BytesIO()
-        self._table: dict[type, Any] = {**copyreg.dispatch_table, np.ndarray: self._array, np.memmap: self._array}
+        self._table = dict(copyreg.dispatch_table)
+        self._table[np.ndarray] = self._table[np.memmap] = self._array
         self._table[types.MappingProxyType] = lambda mapping: (_read_only, (dict(mapping),))
         self._quick = pickle.Pickler(self._file, pickle.HIGHEST_PROTOCOL)
         self._quick.dispatch_table = self._table
         self._modules = 0
 
-    def __call__(self, value: Any) -> bytes:
+    def __call__(self, value: object) -> bytes:
         if self._modules != len(sys.modules):
             self._modules = len(sys.modules)
             self._table.update(copyreg.dispatch_table)
-            if tensor := getattr(sys.modules.get("torch"), "Tensor", None):
-                self._table[tensor] = self._tensor
+            with contextlib.suppress(KeyError, AttributeError):  # PyTorch is not imported, or not fully yet
+                self._table[sys.modules["torch"].Tensor] = self._tensor
         with contextlib.suppress(pickle.PicklingError, AttributeError):
             pickled = self._with(self._quick, value)
             if b"_main__" not in pickled:
                 return pickled
-        careful = _Careful(self._file, pickle.HIGHEST_PROTOCOL)
-        careful.dispatch_table = self._table
-        return self._with(careful, value)
+        by_value = _ByValuePickler(self._file, pickle.HIGHEST_PROTOCOL)
+        by_value.dispatch_table = self._table
+        return self._with(by_value, value)
 
-    def _with(self, pickler: pickle.Pickler, value: Any) -> bytes:
+    def _with(self, pickler: pickle.Pickler, value: object) -> bytes:
         try:
             pickler.dump(value)
             return self._file.getvalue()
@@ -55,9 +66,9 @@ class Pickler:
             self._file.seek(0)
             self._file.truncate()
 
-    def _array(self, array: Any) -> Any:
+    def _array(self, array: np.ndarray) -> Reduced:
         if array.dtype.hasobject or not array.nbytes:
-            return np.asarray(array).__reduce__()
+            return cast(Reduced, np.asarray(array).__reduce__())
         if not array.flags.c_contiguous:
             # Channels-last batches stay so: the layout picks a model's kernels, and thereby its rounding.
             order = np.argsort([-stride for stride in array.strides], kind="stable")
@@ -65,19 +76,19 @@ class Pickler:
                 return np.transpose, (in_memory, np.argsort(order).tolist())
         return self.reduce_array(array)
 
-    def reduce_array(self, array: Any) -> tuple[Any, ...]:
+    def reduce_array(self, array: np.ndarray) -> Reduced:
         return np.ndarray, (array.shape, short_dtype(array.dtype), bytearray(array.tobytes()))
 
-    def _tensor(self, tensor: Any) -> Any:
+    def _tensor(self, tensor: "torch.Tensor") -> Reduced:
         if not is_plain_tensor(tensor) or vars(tensor):
             return tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         return _tensor, (raw_view(tensor), tensor.dtype)
 
 
-class _Careful(pickle.Pickler):
+class _ByValuePickler(pickle.Pickler):
     """Also takes the classes and functions that the other side cannot import."""
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Reduced:
         if isinstance(value, type) and not _importable(value):
             return _class, _class_reference(value)
         if type(value) is types.FunctionType and not _importable(value):
@@ -85,33 +96,33 @@ class _Careful(pickle.Pickler):
         return NotImplemented
 
 
-def short_dtype(dtype: "np.dtype[Any]") -> Any:
+def short_dtype(dtype: np.dtype) -> str | np.dtype:
     return dtype.char if dtype.isbuiltin == 1 and dtype.kind in "biufc" else dtype
 
 
-def _tensor(array: Any, dtype: Any) -> Any:
+def _tensor(array: np.ndarray, dtype: "torch.dtype") -> "torch.Tensor":
     tensor = torch_module().from_numpy(array)
     return tensor if tensor.dtype is dtype else tensor.view(dtype)
 
 
-def _read_only(items: dict[Any, Any]) -> Any:
+def _read_only(items: dict[object, object]) -> object:
     return types.MappingProxyType(items)
 
 
-def _by_name(module: str, name: str) -> Any:
-    found: Any = sys.modules.get(module)
+def _by_name(module: str, name: str) -> object:
+    found: object = sys.modules.get(module)
     for part in name.split("."):
         found = getattr(found, part, None)
     return found
 
 
-def _importable(value: Any) -> bool:
+def _importable(value: type | types.FunctionType) -> bool:
     if value.__module__ in ("__main__", "__mp_main__") and isinstance(value, type):
         return False  # the other side's main module may be a notebook's, or have this under its guard
     return value.__module__ == "builtins" or _by_name(value.__module__, value.__qualname__) is value
 
 
-def _by_value(value: Any) -> bytes:
+def _by_value(value: object) -> bytes:
     import cloudpickle
 
     return cloudpickle.dumps(value)
@@ -149,14 +160,14 @@ def _class(address: int, module: str, name: str, copy: bytes) -> type:
     return pickle.loads(copy)
 
 
-class PickledJob:
+class PickledJob(Generic[T]):
     """Carries a job to a new process. A fork inherits it; otherwise it is pickled, and the worker opens it."""
 
-    def __init__(self, content: Any, pickled: bytes | None = None, *, near: bool = True) -> None:
+    def __init__(self, content: T, pickled: bytes | None = None, *, near: bool = True) -> None:
         """`near` says that the process is on this machine, and so can share memory."""
         self._content, self._pickled, self._near = content, pickled, near
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         try:
             return PickledJob, (None, _pack(self._content, self._near))
         except Exception as error:
@@ -166,7 +177,7 @@ class PickledJob:
                 error.add_note("workers that are not forked need a dataset and functions that can be pickled")
                 raise error from None
 
-    def open(self) -> Any:
+    def open(self) -> T:
         if self._pickled is not None:
             self._content, classes = pickle.loads(self._pickled)
             self._pickled = None
@@ -174,7 +185,7 @@ class PickledJob:
         return self._content
 
 
-def _pack(content: Any, near: bool) -> bytes:
+def _pack(content: object, near: bool) -> bytes:
     from multiprocessing.reduction import ForkingPickler
 
     import cloudpickle
@@ -182,7 +193,7 @@ def _pack(content: Any, near: bool) -> bytes:
     classes: dict[int, type] = {}
 
     class JobPickler(cloudpickle.Pickler):
-        def reducer_override(self, value: Any) -> Any:
+        def reducer_override(self, value: object) -> object:
             if isinstance(value, type) and not _importable(value):
                 classes[id(value)] = value
             if type(value) is types.CodeType:  # cloudpickle would drop the file's name, and tracebacks their lines
@@ -192,7 +203,7 @@ def _pack(content: Any, near: bool) -> bytes:
             return super().reducer_override(value)
 
     class Later:  # pickled after the content, when all its classes have been seen
-        def __reduce__(self) -> tuple[Any, ...]:
+        def __reduce__(self) -> tuple[object, ...]:
             return dict, (dict(classes),)
 
     file = io.BytesIO()
@@ -200,7 +211,7 @@ def _pack(content: Any, near: bool) -> bytes:
     return file.getvalue()
 
 
-def _shared(value: Any) -> bool:
+def _shared(value: Batch) -> bool:
     """Whether the user made this to be shared between processes, which only multiprocessing's pickler can keep up."""
     if is_tensor(value):
         return is_plain_tensor(value) and value.is_shared()

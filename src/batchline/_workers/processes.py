@@ -11,21 +11,23 @@ import signal
 import socket
 import threading
 import time
-import warnings
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Generic, cast
 
-from batchline._errors import WorkerError
+from batchline._context.running import HEARTBEAT, PLACE, SLOT, STOP, WorkerInfo
 from batchline._workers.child import BOOTING, STARTING, serve
-from batchline._workers.failure import Failure
 from batchline._workers.libraries import thread_pools
 from batchline._workers.numa import Binding, bindings
-from batchline._workers.pickling import PickledJob, Pickler
-from batchline._workers.protocol import Job, PendingTask, WorkerConfig
-from batchline._workers.slots import Slots, progress_cells
-from batchline._workers.transport import HELD_RESULT, MESSAGE, RELEASED, STOP, TASK, read, send
+from batchline._workers.pickling import PickledJob
+from batchline._workers.protocol import Job, PendingTask, ResultT, TaskT, WorkerConfig
+from batchline._workers.recovery import InFlight, RestartingPool, WorkerDeath
+from batchline._workers.slots import Slots, shared_progress_cells
+from batchline._workers.transport import HELD_RESULT, MESSAGE, RELEASED, SHUTDOWN, TASK, read, send
+
+if TYPE_CHECKING:
+    from multiprocessing.context import DefaultContext
 
 # With no more than this sent to a worker, its socket never fills, so sending never blocks.
 _MOST_SENT = 64
@@ -34,28 +36,26 @@ _MOST_SENT = 64
 _MOMENT_SECONDS, _GRACE_SECONDS = 0.2, 5.0
 
 
-@dataclass(slots=True)
-class _Order:
-    ticket: PendingTask
-    request: bytes
-    deaths: int = 0
-
-
-class _Child:
+class _Child(Generic[TaskT, ResultT]):
     """One process, and the consumer's ends of what leads to it."""
 
     def __init__(
-        self, context: Any, config: WorkerConfig, number: int, job: Job, slots: Slots, binding: Binding | None
+        self,
+        context: "DefaultContext",
+        info: WorkerInfo,
+        job: Job[TaskT, ResultT],
+        slots: Slots,
+        binding: Binding | None,
     ) -> None:
-        self.progress = progress_cells(slots.file, line := slots.take_line())
-        self.progress[1], self.progress[2] = BOOTING, 0
-        self.sent: dict[int, _Order] = {}  # by slot
-        self.waiting: deque[_Order] = deque()
+        self.progress = shared_progress_cells(slots.file, line := slots.take_line())
+        self.progress[SLOT], self.progress[STOP] = BOOTING, 0
+        self.sent: dict[int, InFlight[TaskT, ResultT]] = {}  # by slot
+        self.waiting: deque[InFlight[TaskT, ResultT]] = deque()
         self.held: set[int] = set()
         self.unread = b""
         self.connection, theirs = context.Pipe()
-        arguments = (PickledJob(job), config.info(number), theirs, slots.file, line, os.getpid(), binding)
-        self.process = context.Process(target=serve, args=arguments, name=f"batchline-{number}", daemon=True)
+        arguments = (PickledJob(job), info, theirs, slots.file, line, os.getpid(), binding)
+        self.process = context.Process(target=serve, args=arguments, name=f"batchline-{info.id}", daemon=True)
         with theirs, _ctrl_c_held(context):
             thread_pools()  # found once here, and not in every fork
             self.process.start()
@@ -63,7 +63,7 @@ class _Child:
         os.set_blocking(self.fd, False)
         try:
             # A pipe would stay open in whatever processes the dataset has forked.
-            self.death = os.pidfd_open(self.process.pid)
+            self.death = os.pidfd_open(self.process.pid or 0)
         except (AttributeError, OSError):
             self.death = os.dup(self.process.sentinel)
 
@@ -79,12 +79,12 @@ class _Child:
         self.process.join()
         self.connection.close()
         os.close(self.death)
-        slots.ended.extend([*self.sent, *self.held])
+        slots.released.extend([*self.sent, *self.held])
         return self.process.exitcode or 0
 
 
 @contextlib.contextmanager
-def _ctrl_c_held(context: Any) -> Any:
+def _ctrl_c_held(context: "DefaultContext") -> Iterator[None]:
     """A child inherits the mask, so Ctrl-C cannot reach it before it has chosen to ignore that."""
     if (method := context.get_start_method()) != "fork":
         # These outlive the loader, and must not inherit the mask.
@@ -97,65 +97,65 @@ def _ctrl_c_held(context: Any) -> Any:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-class ProcessPool:
-    """Invariant: an unfinished ticket is in exactly one child's `sent` or `waiting`, so a death loses nothing."""
+class ProcessPool(RestartingPool[TaskT, ResultT]):
+    """Invariant: an unfinished task is in exactly one child's `sent` or `waiting`, so a death loses nothing."""
 
-    def __init__(self, config: WorkerConfig, job: Job, slots: Slots) -> None:
+    _start_advice = (
+        "Look at worker_init_fn, and, unless workers are forked, for code that belongs under "
+        "`if __name__ == '__main__':`"
+    )
 
-        self.restarts = 0
-        self._config, self._job, self._slots = config, job, slots
+    def __init__(self, config: WorkerConfig, job: Job[TaskT, ResultT], slots: Slots) -> None:
+        super().__init__(config, job)
+        self._slots = slots
         default = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
-        context = config.context or default
-        self._context = multiprocessing.get_context(context) if isinstance(context, str) else context
+        given = config.context or default
+        self._context = cast("DefaultContext", multiprocessing.get_context(given) if isinstance(given, str) else given)
         self._bindings = bindings(config.numa, config.count)
-        self._failed_starts = [0] * config.count
-        self._turn = 0
-        self._pickle = Pickler()
-        self._children: dict[int, _Child] = {}
+        self._next_worker = 0
+        self._children: dict[int, _Child[TaskT, ResultT]] = {}
         self._watch = select.poll()
         self._watched: dict[int, int] = {}
-        self._alarm, self._bell = socket.socketpair()
-        self._watch.register(self._alarm, select.POLLIN)
-        try:
-            for number in range(config.count):
-                self._hire(number)
-        except BaseException:
-            self.close()
-            raise
+        self._wake_reader, self._wake_writer = socket.socketpair()
+        self._watch.register(self._wake_reader, select.POLLIN)
+        self._spawn_all()
 
-    def _hire(self, number: int) -> None:
-        child = _Child(self._context, self._config, number, self._job, self._slots, self._bindings[number])
+    def _spawn(self, number: int) -> None:
+        child = _Child(self._context, self._config.info(number), self._job, self._slots, self._bindings[number])
         self._children[number] = child
         for fd in (child.fd, child.death):
             self._watch.register(fd, select.POLLIN)
             self._watched[fd] = number
 
-    def submit(self, ticket: PendingTask) -> None:
-        number: Any = getattr(ticket.task, "worker", None)
-        if number is None:
-            count, least = self._config.count, math.inf
-            for turn in range(self._turn, self._turn + count):
-                child = self._children[turn % count]
-                if (load := len(child.sent) + len(child.waiting)) < least:
-                    number, least = turn % count, load
-            self._turn = number + 1
-        try:
-            self._children[number].waiting.append(_Order(ticket, self._pickle(ticket.task)))
-        except Exception as error:
-            error.add_note(f"while pickling {self._job.describe(ticket.task, -1)} to send it to a worker")
-            ticket.finish(Failure(error))
+    def submit(self, pending: PendingTask[TaskT, ResultT]) -> None:
+        if (task := self._pickled(pending)) is not None:
+            number = pending.task.worker
+            self._enqueue(self._least_loaded() if number is None else number, [task])
+
+    def _least_loaded(self) -> int:
+        """Among equals, the workers take turns."""
+        count, number, least = self._config.count, 0, math.inf
+        for turn in range(self._next_worker, self._next_worker + count):
+            child = self._children[turn % count]
+            if (load := len(child.sent) + len(child.waiting)) < least:
+                number, least = turn % count, load
+        self._next_worker = number + 1
+        return number
+
+    def _enqueue(self, number: int, tasks: list[InFlight[TaskT, ResultT]]) -> None:
+        self._children[number].waiting.extend(tasks)
         self._send(number)
 
     def _send(self, number: int) -> None:
         child, file = self._children[number], self._slots.file
         while child.waiting and len(child.sent) < _MOST_SENT:
-            order = child.waiting.popleft()
-            if order.ticket.wanted:
+            task = child.waiting.popleft()
+            if task.pending.wanted:
                 slot = self._slots.take(number)
-                child.sent[slot] = order
+                child.sent[slot] = task
                 written = 0
-                while written < len(order.request):
-                    written += os.pwrite(file.fd, order.request[written:], slot * file.stride + written)
+                while written < len(task.request):
+                    written += os.pwrite(file.fd, task.request[written:], slot * file.stride + written)
                 with contextlib.suppress(ConnectionError):  # `collect` will find it dead
                     send(child.fd, TASK, slot, 0, written)
 
@@ -163,7 +163,7 @@ class ProcessPool:
         dead = []
         for fd, _ in self._watch.poll(None if timeout is None else min(1000 * timeout, 2**31 - 1)):
             if (number := self._watched.get(fd)) is None:
-                self._alarm.recv(4096)
+                self._wake_reader.recv(4096)
             elif not self._receive(number) or fd == self._children[number].death:
                 dead.append(number)
         for number in dict.fromkeys(dead):
@@ -184,17 +184,11 @@ class ProcessPool:
             child.unread = child.unread[MESSAGE.size :]
             if kind == RELEASED:
                 child.held.remove(slot)
-                self._slots.ended.append(slot)
+                self._slots.released.append(slot)
                 continue
-            ticket = child.sent.pop(slot).ticket
-            self._failed_starts[number] = 0
-            if kind == HELD_RESULT:
+            if held := kind == HELD_RESULT:
                 child.held.add(slot)
-            try:
-                ticket.finish(read(self._slots, slot, start, stop, kind == HELD_RESULT))
-            except Exception as error:
-                error.add_note(f"while unpickling {self._job.describe(ticket.task, -1)} from worker {number}")
-                ticket.finish(Failure(error))
+            self._finish(number, child.sent.pop(slot), partial(read, self._slots, slot, start, stop, held))
         self._send(number)
         return bool(data)
 
@@ -203,46 +197,34 @@ class ProcessPool:
         for fd in (child.fd, child.death):
             self._watch.unregister(fd)
             del self._watched[fd]
-        news = f"DataLoader worker {number} (pid {child.process.pid}) exited unexpectedly: "
-        news += _fate(child.reap(time.monotonic() + _GRACE_SECONDS, self._slots))
-        place, slot, _ = child.progress
-        if slot in (BOOTING, STARTING):
-            self._failed_starts[number] += 1
-            if self._failed_starts[number] > 1:
-                raise WorkerError(
-                    f"{news} while starting, for the second time. Look at worker_init_fn, and, unless workers are "
-                    "forked, for code that belongs under `if __name__ == '__main__':`"
-                )
-        elif culprit := child.sent.get(slot):
-            news += f" while loading {self._job.describe(culprit.ticket.task, place)}"
-            culprit.deaths += 1
-            if culprit.deaths > 1:
-                whole = f" ({self._job.describe(culprit.ticket.task, -1)})" if place >= 0 else ""
-                culprit.ticket.finish(Failure(WorkerError(f"{news}. The same batch{whole} has now killed two workers")))
-        orders = [order for order in (*child.sent.values(), *child.waiting) if not order.ticket.done]
-        self._hire(number)
-        self.restarts += 1
-        self._children[number].waiting.extend(orders)
-        self._send(number)
-        if len(orders) == len(child.sent) + len(child.waiting):
-            warnings.warn(f"{news}. A new worker takes over its batches", RuntimeWarning, stacklevel=2)
+        how = _how_it_ended(child.reap(time.monotonic() + _GRACE_SECONDS, self._slots))
+        what = f"DataLoader worker {number} (pid {child.process.pid}) exited unexpectedly: {how}"
+        slot = child.progress[SLOT]
+        death = WorkerDeath(number, what, slot in (BOOTING, STARTING), child.sent.get(slot), child.progress[PLACE])
+        self._restart(death, (*child.sent.values(), *child.waiting))
 
-    def busy(self) -> Sequence[tuple[int, Any, int]]:
-        found = [(n, child.sent.get(child.progress[1]), child.progress[0]) for n, child in self._children.items()]
-        return [(number, order.ticket.task, place) for number, order, place in found if order]
+    def busy(self) -> Sequence[tuple[int, TaskT, int]]:
+        return [
+            (number, task.pending.task, child.progress[PLACE])
+            for number, child in self._children.items()
+            if (task := child.sent.get(child.progress[SLOT]))
+        ]
+
+    def last_heartbeat(self) -> float:
+        return max([self._last_restart, *(child.progress[HEARTBEAT] / 1e9 for child in self._children.values())])
 
     def wake(self) -> None:
         with contextlib.suppress(OSError):
-            self._bell.send(b"!")
+            self._wake_writer.send(b"!")
 
     def close(self) -> None:
         children, self._children = list(self._children.values()), {}
         for child in children:
-            child.progress[2] = 1
-            if child.progress[1] == BOOTING and self._context.get_start_method() != "fork":
+            child.progress[STOP] = 1
+            if child.progress[SLOT] == BOOTING and self._context.get_start_method() != "fork":
                 child.process.kill()  # it is still importing
             with contextlib.suppress(OSError):
-                send(child.fd, STOP)
+                send(child.fd, SHUTDOWN)
         now = time.monotonic()
         for child in children:
             if child.ends_by(now + _MOMENT_SECONDS):
@@ -252,11 +234,11 @@ class ProcessPool:
                 threading.Thread(target=child.reap, args=(now + _GRACE_SECONDS, self._slots), daemon=True).start()
             except RuntimeError:  # the interpreter is ending
                 child.reap(now, self._slots)
-        self._alarm.close()
-        self._bell.close()
+        self._wake_reader.close()
+        self._wake_writer.close()
 
 
-def _fate(code: int) -> str:
+def _how_it_ended(code: int) -> str:
     if code >= 0:
         return f"it ended with exit code {code}"
     name = signal.Signals(-code).name if -code in set(signal.Signals) else str(-code)

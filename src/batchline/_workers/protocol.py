@@ -1,27 +1,63 @@
 """What passes between the loader and a pool of workers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Generic, Protocol, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 from batchline._context.running import WorkerInfo
 from batchline._errors import Error
+from batchline._native.core import Gather
+from batchline._workers.failure import Failure
 from batchline._workers.numa import Numa
 
+if TYPE_CHECKING:
+    from multiprocessing.context import BaseContext
 
-class Job(Protocol):
-    """The function that workers compute. Each process gets a copy; threads share it.
 
-    A task is any picklable object. One with a `worker` attribute other than `None` runs on that worker, after the
-    tasks that went there before it. A job that only gathers rows may say how in an attribute `gathering`.
-    """
+class WorkerTask(Protocol):
+    """What a job is given. It must be picklable unless the workers are threads."""
+
+    @property
+    def worker(self) -> int | None:
+        """The worker that must run it, after the tasks that went there before it; `None` if any may."""
+
+
+T = TypeVar("T")
+TaskT = TypeVar("TaskT", bound=WorkerTask)
+ResultT = TypeVar("ResultT")
+TaskT_contra = TypeVar("TaskT_contra", bound=WorkerTask, contravariant=True)
+ResultT_co = TypeVar("ResultT_co", covariant=True)
+
+# Gives a task's gather and its rows; and makes the task's result from what was gathered.
+TaskGathering: TypeAlias = tuple[
+    Callable[[TaskT], tuple[Gather, ArrayLike]], Callable[[TaskT, tuple[np.ndarray, ...]], ResultT]
+]
+
+
+@dataclass(slots=True)
+class AnyWorker(Generic[T]):
+    """Makes a task of any value."""
+
+    value: T
+    worker: None = None
+
+
+class Job(Protocol[TaskT_contra, ResultT_co]):
+    """The function that workers compute. Each process gets a copy; threads share it."""
+
+    @property
+    def gathering(self) -> TaskGathering[TaskT_contra, ResultT_co] | None:
+        """How native threads can do the job, if it does nothing but gather rows."""
 
     def start(self, info: WorkerInfo, own_process: bool) -> None:
         """Called in each worker before its first task."""
 
-    def __call__(self, task: Any, /) -> Any: ...
+    def __call__(self, task: TaskT_contra, /) -> ResultT_co: ...
 
-    def describe(self, task: Any, place: int) -> str:
+    def describe(self, task: TaskT_contra, place: int) -> str:
         """The sample at `place` in the task (as in `running.progress`), or the whole task if that is -1."""
 
 
@@ -34,7 +70,7 @@ class WorkerConfig:
     prefetch_factor: int = 2
     persistent: bool = False
     timeout: float | None = None
-    context: Any = None
+    context: "str | BaseContext | None" = None
     numa: Numa | None = None
     rank: int = 0
     world_size: int = 1
@@ -48,18 +84,19 @@ class WorkerConfig:
         return WorkerInfo(worker, self.count, self.rank, self.world_size)
 
 
-class PendingTask:
-    """A task on its way. Its `result` is what the job returned, or a `Failure`."""
+class PendingTask(Generic[TaskT, ResultT]):
+    """A task on its way. Once it is `done`, `result` is what the job returned, or a `Failure`."""
 
     __slots__ = ("done", "result", "task", "wanted")
 
-    def __init__(self, task: Any) -> None:
+    result: ResultT | Failure
+
+    def __init__(self, task: TaskT) -> None:
         self.task = task
-        self.result: Any = None
         self.done = False
         self.wanted = True
 
-    def finish(self, result: Any) -> None:
+    def finish(self, result: ResultT | Failure) -> None:
         self.result, self.done = result, True
 
 
@@ -67,19 +104,22 @@ class Interrupted(Error):
     """A wait was ended from another thread."""
 
 
-class Pool(Protocol):
+class Pool(Protocol[TaskT, ResultT]):
     """Running workers. One thread at a time drives a pool; only `wake` may come from another."""
 
     restarts: int
 
-    def submit(self, ticket: PendingTask) -> None:
-        """Hand a task over, without blocking."""
+    def submit(self, pending: PendingTask[TaskT, ResultT]) -> None:
+        """Queue a task, without blocking."""
 
     def collect(self, timeout: float | None) -> None:
-        """Wait until something happens, the timeout passes or `wake` is called; finish the tickets that are ready."""
+        """Wait until something happens, the timeout passes or `wake` is called; finish the tasks that are ready."""
 
-    def busy(self) -> Sequence[tuple[int, Any, int]]:
+    def busy(self) -> Sequence[tuple[int, TaskT, int]]:
         """For each worker that is in a task: its number, the task and the place in it."""
+
+    def last_heartbeat(self) -> float:
+        """When, by `time.monotonic()`, a worker last called `heartbeat()`; 0 if none has."""
 
     def wake(self) -> None: ...
 

@@ -4,15 +4,18 @@ It is one anonymous, sparse file, so it needs no space in /dev/shm and a single 
 it, and each takes only the memory that has been written, so a slot grows with its batch and never moves.
 """
 
+import contextlib
 import os
 import resource
 from collections import deque
+from collections.abc import Callable
 from multiprocessing import reduction
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from batchline._context.running import PROGRESS_BYTES
 from batchline._native.process import Mapping, free_pages
 
 _STRIDE = 1 << 36
@@ -28,7 +31,7 @@ class SlotFile:
         self.fd, self.stride = fd, stride
         self._mappings: dict[int, Mapping] = {}
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _reopen, (reduction.DupFd(self.fd), self.stride)
 
     def mapping(self, slot: int, size: int) -> Mapping:
@@ -45,24 +48,28 @@ class SlotFile:
         self._mappings.pop(slot, None)
 
 
-def _reopen(duplicate: Any, stride: int) -> SlotFile:
+class _Duplicate(Protocol):
+    def detach(self) -> int: ...
+
+
+def _reopen(duplicate: _Duplicate, stride: int) -> SlotFile:
     return SlotFile(duplicate.detach(), stride)
 
 
-class Returns(deque[int]):
-    """The slots whose leases have ended. Past `room` of them, a lease that ends frees its pages itself."""
+class ReleasedSlots(deque[int]):
+    """The slots that no batch uses any more. Past `room` of them, a slot frees its pages as it is released."""
 
     room = 0
     owner = 0
 
 
-class Lease:
-    """The base of every array in a slot, so it dies with the last of their views. Then it says so in `ended`."""
+class SlotMemory:
+    """The base of every array in a slot, so it dies with the last of their views. Then it says so in `released`."""
 
-    __slots__ = ("__array_interface__", "ended", "mapping", "slot")
+    __slots__ = ("__array_interface__", "mapping", "released", "slot")
 
-    def __init__(self, mapping: Mapping, slot: int, ended: deque[int]) -> None:
-        self.mapping, self.slot, self.ended = mapping, slot, ended
+    def __init__(self, mapping: Mapping, slot: int, released: deque[int]) -> None:
+        self.mapping, self.slot, self.released = mapping, slot, released
         self.__array_interface__ = {
             "data": (mapping.address, False),
             "shape": (mapping.size,),
@@ -70,27 +77,28 @@ class Lease:
             "version": 3,
         }
 
-    def __del__(self, returns: Any = Returns, getpid: Any = os.getpid) -> None:  # at exit the globals are gone
-        ended = self.ended
-        if isinstance(ended, returns) and len(ended) >= ended.room and ended.owner == getpid():
+    # The defaults are for the exit, when the globals are gone.
+    def __del__(self, kind: type[ReleasedSlots] = ReleasedSlots, getpid: Callable[[], int] = os.getpid) -> None:
+        released = self.released
+        if isinstance(released, kind) and len(released) >= released.room and released.owner == getpid():
             self.mapping.free_pages()
-        ended.append(self.slot)
+        released.append(self.slot)
 
 
-def leased(mapping: Mapping, slot: int, ended: deque[int]) -> NDArray[np.uint8]:
-    return np.asarray(Lease(mapping, slot, ended))
+def slot_view(mapping: Mapping, slot: int, released: deque[int]) -> NDArray[np.uint8]:
+    return np.asarray(SlotMemory(mapping, slot, released))
 
 
-def progress_cells(file: SlotFile, line: int) -> memoryview:
-    """A worker's cells, a cache line from the next one's: the place in its task, the task's slot, and a stop flag."""
+def shared_progress_cells(file: SlotFile, line: int) -> memoryview:
+    """A worker's cells, a cache line from the next one's."""
     start = 64 * line
-    return leased(file.mapping(0, start + 64), 0, deque(maxlen=0))[start : start + 24].data.cast("q")
+    return slot_view(file.mapping(0, start + 64), 0, deque(maxlen=0))[start : start + PROGRESS_BYTES].data.cast("q")
 
 
 class Slots:
     """The consumer's account of the slots. It outlives the workers, so that a new epoch finds its pages ready.
 
-    Invariant: a slot is idle, or with one task, or leased to one batch.
+    Invariant: a slot is idle, or with one task, or held by one batch.
     """
 
     def __init__(self, most_idle: int) -> None:
@@ -99,8 +107,8 @@ class Slots:
         self._most = 8 * most_idle if limited else _MOST_SLOTS
         stride = min(_STRIDE, limit // (2 * self._most) >> 16 << 16) if limited else _STRIDE
         self.file = SlotFile(_anonymous_file(), stride)
-        self.ended = Returns()  # finalizers append, on any thread
-        self.ended.room, self.ended.owner = most_idle, os.getpid()
+        self.released = ReleasedSlots()  # finalizers append, on any thread
+        self.released.room, self.released.owner = most_idle, os.getpid()
         self._lines = 0
         self._most_idle = most_idle
         self._idle: list[int] = []
@@ -137,8 +145,8 @@ class Slots:
         return slot
 
     def _sweep(self) -> None:
-        while self.ended:
-            self._idle.append(self.ended.popleft())
+        while self.released:
+            self._idle.append(self.released.popleft())
         while len(self._idle) > self._most_idle:
             slot = self._idle.pop(0)
             self.file.unmap(slot)
@@ -147,15 +155,15 @@ class Slots:
 
     def close(self) -> None:
         """Free all but the batches that the consumer still holds, whose mappings keep the file alive."""
-        if self.file.fd >= 0 and os.getpid() == self.ended.owner:
-            self._most_idle = self.ended.room = 0
+        if self.file.fd >= 0 and os.getpid() == self.released.owner:
+            self._most_idle = self.released.room = 0
             self._sweep()
             os.close(self.file.fd)
             self.file = SlotFile(-1, 0)
 
 
 def _anonymous_file() -> int:
-    if hasattr(os, "memfd_create"):
+    with contextlib.suppress(AttributeError):  # only Linux has it, and not in every build of Python
         return os.memfd_create("batchline")
     import tempfile
 

@@ -1,13 +1,13 @@
 """What PyTorch expects to find in a worker process."""
 
 import sys
-from typing import Any
 
 from batchline._collate.tensors import empty_tensor, is_plain_tensor, stack_into
 from batchline._context.running import WorkerInfo
+from batchline._types import Batch, Sample
 
 
-def introduce_worker(info: WorkerInfo, dataset: Any, seed: int) -> None:
+def introduce_worker(info: WorkerInfo, dataset: object, seed: int) -> None:
     """Make `torch.utils.data.get_worker_info()` answer in this process, if PyTorch is in use."""
     if "torch" not in sys.modules:
         return
@@ -20,7 +20,7 @@ def introduce_worker(info: WorkerInfo, dataset: Any, seed: int) -> None:
             collate.default_collate_fn_map[kind] = _stack
 
 
-def _stack(batch: Any, *, collate_fn_map: Any = None) -> Any:
+def _stack(batch: list[Sample], *, collate_fn_map: object = None) -> Batch:
     import torch
     from torch.utils.data._utils import collate
 

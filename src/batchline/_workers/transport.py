@@ -5,21 +5,20 @@ import pickle
 import struct
 import threading
 from collections import Counter, deque
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from batchline._native.core import address_of, empty
 from batchline._native.process import Mapping
-from batchline._workers.pickling import Pickler, short_dtype
-from batchline._workers.slots import SlotFile, Slots, leased
+from batchline._types import Batch
+from batchline._workers.pickling import INLINE_BELOW, Pickler, Reduced, short_dtype
+from batchline._workers.slots import SlotFile, Slots, slot_view
 
 # The socket carries only these: a kind, a slot, and the start and stop of a pickle in that slot.
 MESSAGE = struct.Struct("4q")
-TASK, STOP, RESULT, HELD_RESULT, RELEASED = range(5)
+TASK, SHUTDOWN, RESULT, HELD_RESULT, RELEASED = range(5)
 
-_INLINE_BELOW = 16 << 10
 _MOST_MAPPED = 64
 # An array smaller than this part of its slot is copied out, or a kept list of labels would keep every image.
 _SMALL_PART = 16
@@ -29,15 +28,15 @@ def send(fd: int, kind: int, slot: int = 0, start: int = 0, stop: int = 0) -> No
     os.write(fd, MESSAGE.pack(kind, slot, start, stop))
 
 
-class Writer(Pickler):
-    """A worker's side. Between `begin` and `end`, `allocate` hands out the slot's memory from its start."""
+class SlotWriter(Pickler):
+    """A worker's side. Between `begin` and `end`, `allocate` gives out the slot's memory from its start."""
 
     def __init__(self, file: SlotFile) -> None:
         super().__init__()
         self._slots = file
         self._populated: dict[int, tuple[Mapping, int]] = {}
-        self._ended: deque[int] = deque()
-        self._leases: Counter[int] = Counter()
+        self._released: deque[int] = deque()
+        self._holds: Counter[int] = Counter()
         self._views: list[tuple[int, NDArray[np.uint8]]] = []
         self._slot = self._used = 0
 
@@ -54,11 +53,11 @@ class Writer(Pickler):
             mapping.populate(populated, start + size)
         self._populated[slot] = mapping, max(populated, start + size)
         if not self._views or self._views[-1][0] != mapping.address:
-            self._views.append((mapping.address, leased(mapping, slot, self._ended)))
-            self._leases[slot] += 1
+            self._views.append((mapping.address, slot_view(mapping, slot, self._released)))
+            self._holds[slot] += 1
         return self._views[-1][1][start : start + size]
 
-    def _offset_of(self, array: NDArray[Any]) -> int:
+    def _offset_of(self, array: np.ndarray) -> int:
         """Where the array's bytes are in the slot, after copying them there if need be."""
         if array.flags.c_contiguous:
             address = address_of(array)
@@ -69,7 +68,7 @@ class Writer(Pickler):
         np.ndarray(array.shape, array.dtype, self.allocate(array.nbytes))[...] = array
         return start
 
-    def write(self, result: Any) -> tuple[int, int]:
+    def write(self, result: object) -> tuple[int, int]:
         pickled = self(result)
         start, size = self._used, len(pickled)
         self.allocate(size).data[:] = pickled
@@ -79,34 +78,34 @@ class Writer(Pickler):
         """Whether the user's code still holds an array in this slot, and which earlier slots it has let go."""
         self._views.clear()
         released = []
-        while self._ended:
-            slot = self._ended.popleft()
-            self._leases[slot] -= 1
-            if not self._leases[slot]:
-                del self._leases[slot]
+        while self._released:
+            slot = self._released.popleft()
+            self._holds[slot] -= 1
+            if not self._holds[slot]:
+                del self._holds[slot]
                 released.append(slot)
         if len(self._populated) > _MOST_MAPPED:
             oldest = next(iter(self._populated))
             del self._populated[oldest]
             self._slots.unmap(oldest)
-        return self._slot in self._leases, [slot for slot in released if slot != self._slot]
+        return self._slot in self._holds, [slot for slot in released if slot != self._slot]
 
-    def reduce_array(self, array: Any) -> tuple[Any, ...]:
-        if array.nbytes < _INLINE_BELOW:
+    def reduce_array(self, array: np.ndarray) -> Reduced:
+        if array.nbytes < INLINE_BELOW:
             return super().reduce_array(array)
         return _array_in_slot, (self._offset_of(array), short_dtype(array.dtype), array.shape)
 
 
-class _Reading(threading.local):
+class _SlotReading(threading.local):
     memory: NDArray[np.uint8] | None = None
     copy_below: float = 0
 
 
-_reading = _Reading()
+_reading = _SlotReading()
 
 
-def _array_in_slot(offset: int, dtype: Any, shape: tuple[int, ...]) -> NDArray[Any]:
-    array: NDArray[Any] = np.ndarray(shape, dtype, _reading.memory, offset)
+def _array_in_slot(offset: int, dtype: str | np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+    array: np.ndarray = np.ndarray(shape, dtype, _reading.memory, offset)
     if array.nbytes >= _reading.copy_below:
         return array
     copy = empty(shape, dtype)
@@ -114,9 +113,9 @@ def _array_in_slot(offset: int, dtype: Any, shape: tuple[int, ...]) -> NDArray[A
     return copy
 
 
-def read(slots: Slots, slot: int, start: int, stop: int, held: bool) -> Any:
+def read(slots: Slots, slot: int, start: int, stop: int, held: bool) -> Batch:
     """The result in a slot. The slot is free again when the result's last view dies, unless the worker holds it."""
-    memory = leased(slots.file.mapping(slot, stop), slot, deque(maxlen=0) if held else slots.ended)
+    memory = slot_view(slots.file.mapping(slot, stop), slot, deque(maxlen=0) if held else slots.released)
     _reading.memory, _reading.copy_below = memory, float("inf") if held or slots.scarce else stop / _SMALL_PART
     try:
         return pickle.loads(memory.data[start:stop])

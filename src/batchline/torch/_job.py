@@ -58,6 +58,7 @@ class FetchJob:
     _fetcher: Any = field(default=None, init=False)
     _lap: int = field(default=-1, init=False)
     _turn: int = field(default=0, init=False)
+    gathering = None
 
     def start(self, info: WorkerInfo, own_process: bool) -> None:
         if not own_process:

@@ -14,7 +14,7 @@ from batchline._errors import WorkerError
 from batchline._native.core import mix
 from batchline._workers.failure import Failure
 from batchline._workers.manager import WorkerLease, WorkerManager
-from batchline._workers.protocol import WorkerConfig
+from batchline._workers.protocol import AnyWorker, WorkerConfig
 from batchline.torch._job import FetchJob, NoBatch, Request
 from batchline.torch._place import Place
 from batchline.torch._rows import Rows
@@ -117,6 +117,8 @@ class _BehindPinning(WorkerConfig):
 class _Pinning:
     """The job of the thread that pins batches. It is made on the consumer's thread, whose device it takes."""
 
+    gathering = None
+
     def __init__(self, kind: str) -> None:
         self._kind = kind
         self._module = getattr(torch, kind, torch.cpu)
@@ -127,8 +129,8 @@ class _Pinning:
         if self._device is not None:
             self._module.set_device(self._device)
 
-    def __call__(self, task: tuple[Request, Any]) -> Any:
-        return pin_memory(task[1], self._kind)
+    def __call__(self, task: AnyWorker[tuple[Request, Any]]) -> Any:
+        return pin_memory(task.value[1], self._kind)
 
     def describe(self, task: Any, place: int) -> str:
         return "the copy to pinned memory"
@@ -142,7 +144,7 @@ class Workers:
         self._persistent, config = config.persistent, replace(config, persistent=True)
         self._config = config if pin is None else _BehindPinning(*(getattr(config, f.name) for f in fields(config)))
         self._manager, self._job, self._pin, self._ahead = manager, job, pin, config.depth
-        self._leases: list[WorkerLease] = []
+        self._leases: list[WorkerLease[Any, Any]] = []
         self._results: Iterator[tuple[Request, Any]] | None = None
         self._lap = -1
 
@@ -181,7 +183,7 @@ class Workers:
                 self._leases.append(
                     WorkerLease(WorkerManager(), WorkerConfig(1, "threads", prefetch_factor=1), _Pinning(self._pin))
                 )
-            results = ((item[0], pinned) for item, pinned in self._leases[1].run(results))
+            results = ((item.value[0], pinned) for item, pinned in self._leases[1].run(map(AnyWorker, results)))
         self._results = results
         return results
 
