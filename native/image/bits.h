@@ -44,9 +44,12 @@ struct Bits {
 // Call `before_mcu` ahead of each MCU and `finish` after the last: then no read leaves the buffer.
 class ScanData {
  public:
-  // Loads the scan that starts at `at`, and returns where its closing marker is.
+  static constexpr int kNoMarker = -1;
+
+  // Loads the scan that starts at `at`, and returns where its closing marker is, or else `end`.
   const uint8_t* load(const uint8_t* at, const uint8_t* end, int restart_every);
   size_t size() const { return ends_.back(); }
+  int closing_marker() const { return closing_; }
   Bits start() { return Bits{open(0)}; }
 
   // Returns whether a new interval begins, which resets the decoder's predictions.
@@ -68,6 +71,7 @@ class ScanData {
   Buffer<uint8_t> bytes_;
   std::vector<size_t> ends_;
   size_t interval_ = 0;
+  int closing_ = kNoMarker;
   int64_t restart_every_ = 0, mcus_left_ = 0;
   const uint8_t* limit_ = nullptr;
 };

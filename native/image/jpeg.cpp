@@ -22,8 +22,16 @@ void Jpeg::decode(Markers& markers, Span x, Span y) {
 
   for (int scans = 1;; ++scans) {
     load_scan(markers);
-    frame_.progressive ? read_progressive(markers.scan) : read_sequential(markers.scan);
-    if ((!frame_.progressive && complete()) || !markers.next_scan()) break;
+    const int closing = data_.closing_marker();
+    try {
+      frame_.progressive ? read_progressive(markers.scan) : read_sequential(markers.scan);
+    } catch (const Damaged&) {
+      if (closing == ScanData::kNoMarker) throw Damaged(kCut);
+      throw;
+    }
+    // What follows a complete image is of no account, unless it is a further scan, which would change the pixels.
+    const bool goes_on = frame_.progressive && (closing == kScan || closing == kHuffman);
+    if ((complete() && !goes_on) || !markers.next_scan()) break;
     if (scans == kMostScans) throw Damaged("it has more than 256 scans");
   }
   if (!complete()) throw Damaged("its scans end before the image is complete");

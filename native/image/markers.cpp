@@ -6,23 +6,6 @@ namespace bl::image {
 
 namespace {
 
-enum Marker {
-  kTemporary = 0x01,
-  kBaseline = 0xC0,
-  kExtended = 0xC1,
-  kProgressive = 0xC2,
-  kHuffman = 0xC4,
-  kLastFrameKind = 0xCF,
-  kRestart0 = 0xD0,
-  kStart = 0xD8,
-  kEnd = 0xD9,
-  kScan = 0xDA,
-  kQuantisers = 0xDB,
-  kRestartInterval = 0xDD,
-  kJfif = 0xE0,
-  kAdobe = 0xEE,
-};
-
 void check(bool holds, const char* what) {
   if (!holds) throw Damaged(std::string("it has an invalid ") + what);
 }
@@ -55,7 +38,7 @@ bool Markers::open() {
   if (end - at < 3 || at[0] != 0xFF || at[1] != kStart || at[2] != 0xFF) return false;
   at += 2;
   bool found = next_scan();
-  if (foreign_) return false;
+  if (unsupported_) return false;
   if (!found) throw Damaged("it ends before any pixel data");
   frame.colors = colors();
   // Motion JPEG frames leave their Huffman tables out.
@@ -71,7 +54,7 @@ int Markers::next_marker() {
 }
 
 bool Markers::next_scan() {
-  while (!foreign_) {
+  while (!unsupported_) {
     int marker = next_marker();
     if (marker == kEnd) break;
     check(marker != kStart, "second start marker");
@@ -98,7 +81,7 @@ bool Markers::next_scan() {
     } else if (marker <= kLastFrameKind) {
       check(marker >= kBaseline && !frame.count, "marker");
       if (marker <= kProgressive) read_frame(segment, marker == kProgressive);
-      else foreign_ = true;  // lossless, hierarchical or arithmetic
+      else unsupported_ = true;  // lossless, hierarchical or arithmetic
     }
   }
   return false;
@@ -111,8 +94,8 @@ void Markers::read_frame(Segment segment, bool progressive) {
   frame.width = segment.word();
   int count = segment.byte();
   check(frame.width && frame.height, "size of zero");
-  foreign_ = precision != 8 || (count != 1 && count != 3 && count != 4);
-  if (foreign_) return;
+  unsupported_ = precision != 8 || (count != 1 && count != 3 && count != 4);
+  if (unsupported_) return;
 
   frame.count = count;
   for (int i = 0; i < count; ++i) {
@@ -124,7 +107,7 @@ void Markers::read_frame(Segment segment, bool progressive) {
   }
   for (int i = 0; i < count; ++i) {
     Component& c = frame.components[i];
-    foreign_ |= frame.h % c.h || frame.v % c.v;
+    unsupported_ |= frame.h % c.h || frame.v % c.v;
     c.width = ceil_div(frame.width * c.h, frame.h);
     c.height = ceil_div(frame.height * c.v, frame.v);
   }

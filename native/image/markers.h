@@ -7,6 +7,23 @@ namespace bl::image {
 
 inline constexpr char kCut[] = "the file is cut short";
 
+enum Marker {
+  kTemporary = 0x01,
+  kBaseline = 0xC0,
+  kExtended = 0xC1,
+  kProgressive = 0xC2,
+  kHuffman = 0xC4,
+  kLastFrameKind = 0xCF,
+  kRestart0 = 0xD0,
+  kStart = 0xD8,
+  kEnd = 0xD9,
+  kScan = 0xDA,
+  kQuantisers = 0xDB,
+  kRestartInterval = 0xDD,
+  kJfif = 0xE0,
+  kAdobe = 0xEE,
+};
+
 enum class Colors { kGrey, kYCbCr, kRgb, kCmyk, kYcck };
 
 struct Component {
@@ -63,7 +80,7 @@ class Markers {
   void read_quantisers(Segment segment);
   Colors colors() const;
 
-  bool foreign_ = false, jfif_ = false;
+  bool unsupported_ = false, jfif_ = false;
   int adobe_transform_ = -1, restart_every_ = 0;
   CodeList code_lists_[2][4] = {};
   uint16_t quantisers_[4][64];
