@@ -205,3 +205,9 @@ def test_a_dict_whose_keys_are_its_attributes_stays_one():
             self.__dict__ = self
 
     assert same(bl.collate([Attributes(x=1), Attributes(x=2)]).x, np.array([1, 2]))
+
+
+def test_lists_of_records_of_unequal_length_name_the_cure():
+    samples = [(0, []), (1, [{"box": [0, 0, 1, 1]}])]
+    with pytest.raises(ValueError, match=r"sample\[1\].*PadRecords"):
+        bl.collate(samples)

@@ -16,6 +16,7 @@ import batchline as bl
 from batchline._context.running import draw_key, keyed
 from batchline._native.image import render
 from batchline._transforms import geometry
+from batchline._transforms.protocol import planning
 
 FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
 PHOTO = photo(150, 200)
@@ -168,15 +169,15 @@ def test_outputs():
 
 
 @pytest.mark.parametrize("output", ["numpy", "torch"])
-def test_deferred_samples_collate_to_the_same_batch(output):
+def test_planned_samples_collate_to_the_same_batch(output):
     crop = bl.RandomResizedCrop((20, 30), flip=True, output=output)
     samples = [PHOTO, JPEG, JPEG, encode(PHOTO, "PNG"), np.asarray(PHOTO), JPEG, PHOTO, JPEG]
     with keyed(1):
         called = bl.collate([crop(sample) for sample in samples])
     with keyed(1):
-        deferred = bl.collate([crop._defer(sample) for sample in samples])
-    assert type(deferred) is type(called)
-    assert np.array_equal(deferred, called)
+        planned = bl.collate([planning(crop)(sample) for sample in samples])
+    assert type(planned) is type(called)
+    assert np.array_equal(planned, called)
 
 
 def test_python_runs_while_a_batch_is_rendered():

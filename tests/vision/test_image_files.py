@@ -1,5 +1,6 @@
 """Files as they occur, and damaged ones."""
 
+import io
 import struct
 import zlib
 
@@ -9,6 +10,7 @@ from pictures import decode, distance, encode, photo, region, synthetic_jpeg, wi
 from PIL import Image, ImageFile
 
 import batchline as bl
+from batchline._formats.images import decode_image, encode_image
 from batchline._native.image import Damaged, jpeg_size
 
 PHOTO = photo(48, 64)
@@ -64,7 +66,44 @@ def test_sixteen_bit_colour():
     assert np.array_equal(whole(png(48, 64, 16, (np.asarray(PHOTO).astype(int) * 257).astype(">u2"))), PHOTO)
 
 
+def grey_tiff(bits, data, width, photometric=1):
+    tags = [(256, width), (257, 1), (258, bits), (259, 1), (262, photometric), (273, 8), (278, 1), (279, len(data))]
+    entries = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in tags)
+    return b"II*\0" + struct.pack("<I", 8 + len(data)) + data + struct.pack("<H", len(tags)) + entries + bytes(4)
+
+
+RAMP = np.array([[0, 0x4040, 0x8080, 0xFFFF]], np.uint16)
+DEEP = {
+    "12-bit TIFF": grey_tiff(12, bytes.fromhex("000404808fff"), 4),
+    "white is zero": grey_tiff(16, (~RAMP).astype("<u2").tobytes(), 4, photometric=0),
+    "10-bit PGM": b"P5 4 1 1023\n" + (RAMP >> 6).astype(">u2").tobytes(),
+    "16-bit PNG": encode(Image.fromarray(RAMP), "PNG"),
+    "floats": encode(Image.fromarray(np.float32(RAMP / 65535)), "TIFF"),
+}
+
+
+@pytest.mark.parametrize("data", DEEP.values(), ids=DEEP)
+def test_every_path_scales_by_the_depth_that_the_file_states(data):
+    crop = bl.CenterCrop((1, 4))
+    for pixels in (crop(data), crop(Image.open(io.BytesIO(data))), *(decode_image(data, s) for s in ("rgb8", "pil"))):
+        assert np.asarray(pixels)[0, :, 1].tolist() == [0, 64, 128, 255]
+    assert np.allclose(decode_image(data, "rgba"), np.dstack([RAMP / 65535] * 3 + [np.ones((1, 4))]), atol=1e-3)
+
+
+def test_a_written_image_keeps_the_depth_that_its_format_holds():
+    floats = np.array([[-3.5, 0.001, 1e6]], np.float32)
+    assert np.array_equal(decode_image(encode_image(floats, "tif"), "l"), floats)
+    assert np.array_equal(Image.open(io.BytesIO(encode_image(RAMP, "png"))), RAMP)
+    assert decode_image(encode_image(RAMP, "bmp"), "l8").tolist() == [[0, 64, 128, 255]]
+    with pytest.raises(ValueError, match="store it as npy"):
+        encode_image(np.zeros((2, 2, 3), np.float32), "tiff")
+
+
 def test_values_with_no_set_range_are_refused():
+    wide = encode(Image.fromarray(np.array([[255, 128]], np.int32)), "TIFF")
+    for read in (whole, lambda data: decode_image(data, "rgb8")):
+        with pytest.raises(bl.FormatError, match="32-bit integers"):
+            read(wide)
     with pytest.raises(bl.FormatError, match="float32 values"):
         whole(encode(PHOTO.convert("F"), "TIFF"))
 
@@ -94,7 +133,7 @@ def test_extreme_shapes(kind, size):
 @each_jpeg
 def test_every_cut_is_an_error_whatever_the_crop(data, monkeypatch):
     monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
-    for length in range(3, len(data)):
+    for length in range(3, len(data) - 3):
         with pytest.raises(bl.FormatError, match="cut short"):
             corner(data[:length])
 
@@ -113,6 +152,17 @@ def test_lost_or_overwritten_stretches_are_errors(data):
     for damaged in (data[:start] + data[start + 500 :], data[:start] + b"\xff" * 300 + data[start + 300 :], *zeros):
         with pytest.raises(bl.FormatError, match="the JPEG is damaged"):
             corner(damaged)
+
+
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_blocks": 3}], ids=str)
+def test_a_jpeg_whose_pixels_are_all_there_is_read(options):
+    rng = np.random.default_rng(0)
+    for width in range(40, 80):
+        data = encode(photo(24, width, width), **options)
+        stray = rng.integers(1, 255, 30, np.uint8).tobytes()
+        tails = (b"", b"\xff", bytes(3), bytes(100), b"\xff" * 50, stray, stray + b"\xff\xd5" + stray)
+        for tail in (*tails, *(tail + b"\xff\xd9" for tail in tails)):
+            assert np.array_equal(bl.CenterCrop((24, width))(data[:-2] + tail), decode(data))
 
 
 def test_data_for_more_rows_than_the_header_says_is_an_error():

@@ -1,16 +1,20 @@
-"""Transforms and collate functions that are given field by field, as single functions."""
+"""Functions that are given field by field, and the `collate_fn` argument as one function."""
 
+import importlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TypeAlias
 
-from batchline._collate.default import Path, collate, collate_at, split
+from batchline._collate.default import Path, collate, collate_at, field_name, split
 from batchline._collate.tensors import one_kind
-from batchline._collate.tree import check_depth, fields, rebuild
+from batchline._collate.tree import Key, check_depth, fields, rebuild
+from batchline._types import Batch, Sample
 
-Function = Callable[[Any], Any]
+Function: TypeAlias = Callable[[Sample], Sample]
+# A `transform` or `collate_fn` argument. Only a transform may be a list.
+Spec: TypeAlias = "Function | list[Spec] | tuple[Spec, ...] | Mapping[Sample, Spec] | None"
 
 
-def functions_in(name: str, spec: Any, depth: int = 0) -> Iterator[Function]:
+def functions_in(name: str, spec: object, depth: int = 0) -> Iterator[Function]:
     """The functions in a `transform` or `collate_fn` argument, which is checked on the way."""
     check_depth(depth)
     if callable(spec):
@@ -25,50 +29,43 @@ def functions_in(name: str, spec: Any, depth: int = 0) -> Iterator[Function]:
         )
 
 
-def as_transform(spec: Any, defer: bool = False) -> Function | None:
-    """With `defer`, a function that ends a field's chain may leave its work to collation, to write into the batch."""
-    if spec is None:
-        return None
-    if callable(spec):
-        return spec._defer if defer and defers(spec) else spec
-    if isinstance(spec, list):
-        steps = [as_transform(step, defer and place == len(spec) - 1) for place, step in enumerate(spec)]
-        return _Chain([step for step in steps if step is not None])
-    return _FieldTransform(spec, lambda part: as_transform(part, defer))
+def as_collate(spec: Spec) -> Function:
+    function = _collate_part((), spec)
+    return collate if function is None else function
 
 
-def defers(function: Any) -> bool:
-    # A subclass with a __call__ of its own must not be bypassed.
-    owner = next(
-        (kind for kind in type(function).__mro__ if "__call__" in vars(kind) or "_defer" in vars(kind)), object
-    )
-    return "_defer" in vars(owner)
+def _collate_part(path: Path, spec: Spec) -> Function | None:
+    assert not isinstance(spec, list)  # `functions_in` refuses it
+    return spec if spec is None or callable(spec) else _FieldCollate(spec, path)
 
 
-def as_collate(spec: Any) -> Function:
-    return collate if spec is None else spec if callable(spec) else _FieldCollate(spec, ())
+def as_transform(spec: Spec, defer: bool = False) -> Function | None:
+    """Until the loader and the command import `_transforms.fieldwise`."""
+    module = importlib.import_module("batchline._transforms.fieldwise")
+    return (module.as_planner(spec) if defer else None) or module.as_transform(spec)
 
 
-class _Chain:
-    def __init__(self, steps: list[Function]) -> None:
-        self._steps = steps
-
-    def __call__(self, sample: Any) -> Any:
-        for step in self._steps:
-            sample = step(sample)
-        return sample
+def defers(function: object) -> bool:
+    """Until the loader calls `as_planner`."""
+    return importlib.import_module("batchline._transforms.protocol").is_batch_transform(function)
 
 
-class _PerField:
-    _name: str
+class PerField:
+    """A function for each field of a sample, from a tuple or a dict. `name` is the argument that gave them."""
 
-    def __init__(self, spec: Any) -> None:
+    def __init__(
+        self,
+        name: str,
+        spec: tuple[Spec, ...] | Mapping[Sample, Spec],
+        compile_part: Callable[[Key, Spec], Function | None],
+    ) -> None:
+        self._name = name
         self._length = len(spec) if isinstance(spec, tuple) else None
-        self._parts: dict[Any, Any] = dict(enumerate(spec) if isinstance(spec, tuple) else spec)
+        parts = enumerate(spec) if isinstance(spec, tuple) else spec.items()
+        self._parts = {key: compile_part(key, part) for key, part in parts}
 
-    def _match(self, sample: Any) -> tuple[Sequence[Any], Sequence[Any], list[Any]]:
+    def _match(self, sample: Sample) -> tuple[Sequence[Key], Sequence[Sample], list[Function | None]]:
         """The sample's keys and values, and the function for each."""
-        found = fields(sample)
         if self._length is not None:
             if not isinstance(sample, tuple | list) or len(sample) != self._length:
                 has = (
@@ -76,37 +73,25 @@ class _PerField:
                 )
                 raise ValueError(f"{self._name} is a tuple for {self._length} fields, but the sample {has}")
             return range(self._length), sample, list(self._parts.values())
-        if found is None:
+        if (found := fields(sample)) is None:
             raise ValueError(f"{self._name} is a dict of fields, but the sample is a {type(sample).__name__}")
-        names = getattr(sample, "_fields", found[0]) if isinstance(sample, tuple) else found[0]
+        names = field_names(sample, found[0])
         if missing := [name for name in self._parts if name not in names]:
             raise ValueError(f"{self._name} names the field {missing[0]!r}, but the sample has only {list(names)}")
         return *found, [self._parts.get(name) for name in names]
 
 
-class _FieldTransform(_PerField):
-    _name = "transform"
-
-    def __init__(self, spec: Any, compile_part: Callable[[Any], Function | None]) -> None:
-        super().__init__(spec)
-        self._parts = {key: compile_part(part) for key, part in self._parts.items()}
-
-    def __call__(self, sample: Any) -> Any:
-        keys, values, functions = self._match(sample)
-        return rebuild(sample, keys, [v if f is None else f(v) for f, v in zip(functions, values, strict=True)])
+def field_names(sample: Sample, keys: Sequence[Key]) -> Sequence[Key]:
+    """What a user calls the fields: their keys, or a named tuple's names."""
+    return getattr(sample, "_fields", keys) if isinstance(sample, tuple) else keys
 
 
-class _FieldCollate(_PerField):
-    _name = "collate_fn"
-
-    def __init__(self, spec: Any, path: Path) -> None:
-        super().__init__(spec)
+class _FieldCollate(PerField):
+    def __init__(self, spec: tuple[Spec, ...] | Mapping[Sample, Spec], path: Path) -> None:
+        super().__init__("collate_fn", spec, lambda key, part: _collate_part((*path, key), part))
         self._path = path
-        for key, part in self._parts.items():
-            if part is not None and not callable(part):
-                self._parts[key] = _FieldCollate(part, (*path, key))
 
-    def __call__(self, samples: Sequence[Any]) -> Any:
+    def __call__(self, samples: Sequence[Sample]) -> Batch:
         functions = self._match(samples[0])[2]
         keys, columns = split(self._path, samples)
         values = []
@@ -116,7 +101,7 @@ class _FieldCollate(_PerField):
                 values.append(collate_at(path, column) if function is None else function(list(column)))
             except Exception as error:
                 if function is not None and not isinstance(function, _FieldCollate):
-                    error.add_note("in the field sample" + "".join(f"[{part!r}]" for part in path))
+                    error.add_note(f"in the field {field_name(path)}")
                 raise
         batch = rebuild(samples[0], keys, values)
         return batch if self._path else one_kind(batch)

@@ -2,36 +2,35 @@
 
 import cmath
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+
+from batchline._types import Sample
 
 
 class Fill:
     """A user's padding value, as each type of array takes it."""
 
-    def __init__(self, value: Any) -> None:
-        if getattr(value, "ndim", None) == 0:
-            value = value.item()
+    def __init__(self, value: object) -> None:
+        value = _plain(value)
         if not isinstance(value, int | float | complex | str | bytes):
             hint = " (does the tokenizer have a pad token?)" if value is None else ""
             raise TypeError(f"value must be a number or a string, not {value!r:.80}{hint}")
         self.value = value
-        self._known: dict[np.dtype[Any], NDArray[Any]] = {}
+        self._known: dict[np.dtype, np.ndarray] = {}
 
-    def as_type(self, dtype: np.dtype[Any]) -> NDArray[Any]:
+    def as_type(self, dtype: np.dtype) -> np.ndarray:
         """The value as an array of no axes. Its type is `dtype`, widened for text that needs the room."""
         if (known := self._known.get(dtype)) is None:
             known = self._known[dtype] = self._convert(dtype)
         return known
 
-    def among(self, example: Any) -> Any:
+    def among(self, example: Sample) -> complex | str | bytes:
         """What stands for a gap among Python objects like `example`."""
         kind = str if isinstance(example, str) else bytes if isinstance(example, bytes) else None
         return self.value if kind is None or isinstance(self.value, kind) else kind()
 
-    def _convert(self, dtype: np.dtype[Any]) -> NDArray[Any]:
+    def _convert(self, dtype: np.dtype) -> np.ndarray:
         value = self.value
         if dtype.kind in "US":
             text = np.array(self.among("" if dtype.kind == "U" else b""))
@@ -46,7 +45,12 @@ class Fill:
         raise ValueError(f"cannot pad {dtype} with value={value!r}: choose a value of that type, or convert the data")
 
 
-def _holds(dtype: np.dtype[Any], value: Any) -> bool:
+def _plain(value: Sample) -> object:
+    """The Python value of a NumPy scalar, or of an array or tensor with no axes."""
+    return value.item() if getattr(value, "ndim", None) == 0 else value
+
+
+def _holds(dtype: np.dtype, value: Sample) -> bool:
     if isinstance(value, str | bytes):
         return dtype.kind in "OmM"
     if dtype.kind in "iu":
@@ -57,7 +61,7 @@ def _holds(dtype: np.dtype[Any], value: Any) -> bool:
     return True
 
 
-def common_type(arrays: Sequence[NDArray[Any]]) -> np.dtype[Any]:
+def common_type(arrays: Sequence[np.ndarray]) -> np.dtype:
     """A type that holds every value of the arrays unchanged."""
     dtypes = {array.dtype for array in arrays}
     names = " and ".join(sorted(map(str, dtypes))) if len(dtypes) > 1 else ""

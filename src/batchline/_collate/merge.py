@@ -1,23 +1,22 @@
 """Several finished batches as one."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from batchline._collate.default import common_dtype, split
+from batchline._collate.default import Path, common_dtype, split
 from batchline._collate.tensors import one_kind, to_tensor, torch_module
 from batchline._collate.tree import fields, is_tensor, rebuild
 from batchline._native.core import empty
-from batchline._types import Indices
+from batchline._types import Batch, Indices, Sample
 
 
-def merge(batches: Sequence[Any], sizes: list[int], places: Indices) -> Any:
+def merge(batches: Sequence[Sample], sizes: list[int], places: Indices) -> Batch:
     """The batch whose sample i is sample `places[i]` of `batches` laid end to end."""
     return one_kind(_merge((), batches, sizes, places))
 
 
-def _merge(path: tuple[Any, ...], values: Sequence[Any], sizes: list[int], places: Indices) -> Any:
+def _merge(path: Path, values: Sequence[Sample], sizes: list[int], places: Indices) -> Batch:
     first = values[0]
     if any(map(is_tensor, values)):
         torch = torch_module()
@@ -41,15 +40,14 @@ def _merge(path: tuple[Any, ...], values: Sequence[Any], sizes: list[int], place
     return rebuild(first, keys, [_merge((*path, key), c, sizes, places) for key, c in zip(keys, columns, strict=True)])
 
 
-def _by_sample(lists: Sequence[list[Any]], sizes: list[int]) -> bool:
+def _is_column(value: Batch) -> bool:
+    return isinstance(value, list) or ((isinstance(value, np.ndarray) or is_tensor(value)) and value.ndim > 0)
+
+
+def _by_sample(lists: Sequence[list[Sample]], sizes: list[int]) -> bool:
     """Whether these lists have an entry for each sample, and not one for each field."""
     if [len(items) for items in lists] != sizes:
         return False
-    columns = (np.ndarray, list)
-    if len(set(sizes)) == 1 and all(
-        (isinstance(item, columns) or is_tensor(item)) and getattr(item, "ndim", 1) and len(item) == sizes[0]
-        for items in lists
-        for item in items
-    ):
+    if len(set(sizes)) == 1 and all(_is_column(item) and len(item) == sizes[0] for items in lists for item in items):
         raise ValueError("cannot tell whether a list in the batch holds samples or fields")
     return True

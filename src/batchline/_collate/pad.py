@@ -1,11 +1,12 @@
 """Collating sequences of unequal length."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from batchline._collate.default import sample_error
 from batchline._collate.fill import Fill
 from batchline._collate.ragged import has_axes, pad_rows
 from batchline._collate.tensors import to_tensor, torch_module
@@ -13,6 +14,7 @@ from batchline._collate.tree import is_tensor
 from batchline._errors import choice, integer
 from batchline._native import pad
 from batchline._native.core import empty
+from batchline._types import Batch, Sample
 
 _INT64 = np.dtype(np.int64)
 # Up to this many bytes a tensor, copying all twice costs less than asking each for its memory.
@@ -22,8 +24,8 @@ _WORTH_JOINING = 16 << 10
 class Padded(NamedTuple):
     """A padded batch, and a boolean `mask` of shape (batch, length) that is true where the values are real."""
 
-    values: Any
-    mask: Any
+    values: Batch
+    mask: Batch
 
 
 class Pad:
@@ -37,7 +39,7 @@ class Pad:
 
     def __init__(
         self,
-        value: Any = 0,
+        value: object = 0,
         *,
         length: int | None = None,
         multiple_of: int | None = None,
@@ -54,7 +56,7 @@ class Pad:
         if truncate and length is None:
             raise ValueError("truncate=True needs a length to cut to")
 
-    def __call__(self, samples: Sequence[Any]) -> Any:
+    def __call__(self, samples: Sequence[Sample]) -> Batch:
         samples = tuple(samples)
         lengths = _lengths(samples)
         longest = max(lengths)
@@ -78,7 +80,7 @@ class Pad:
         mask = mask_of(lengths, length, self._left)
         return Padded(values, to_tensor(mask).to(values.device) if is_tensor(values) else mask)
 
-    def _pad_alike(self, samples: tuple[Any, ...], lengths: list[int], length: int) -> Any:
+    def _pad_alike(self, samples: tuple[Sample, ...], lengths: list[int], length: int) -> Batch:
         """The batch, if the samples are of one plain kind and differ only in length. It equals that of `pad_rows`."""
         example = samples[lengths.index(max(lengths))]
         if type(example) is np.ndarray:
@@ -91,7 +93,7 @@ class Pad:
             return self._pad_tensors(samples, lengths, length, example)
         return None
 
-    def _pad_tensors(self, samples: tuple[Any, ...], lengths: list[int], length: int, example: Any) -> Any:
+    def _pad_tensors(self, samples: tuple[Sample, ...], lengths: list[int], length: int, example: Sample) -> Batch:
         torch, dtype = torch_module(), example.dtype
         try:
             if not all(sample.dtype is dtype for sample in samples):
@@ -106,8 +108,8 @@ class Pad:
         return torch.from_numpy(space[0]) if space and pad.from_joined(joined, lengths, *space, self._left) else None
 
     def _space(
-        self, count: int, length: int, inner: tuple[int, ...], dtype: np.dtype[Any]
-    ) -> tuple[NDArray[Any], NDArray[Any]] | None:
+        self, count: int, length: int, inner: tuple[int, ...], dtype: np.dtype
+    ) -> tuple[np.ndarray, np.ndarray] | None:
         if dtype.kind not in "biufc" or not dtype.isnative:
             return None
         try:
@@ -125,12 +127,11 @@ def mask_of(lengths: Sequence[int], length: int, left: bool = False) -> NDArray[
 
 def too_long(lengths: Sequence[int], length: int, unit: str, advice: str) -> ValueError:
     place = next(place for place, count in enumerate(lengths) if count > length)
-    error = ValueError(f"sample {place} of the batch has {lengths[place]} {unit}, more than length={length}: {advice}")
-    error.samples = (place,)  # type: ignore[attr-defined]  # lets the loader name it
-    return error
+    message = f"sample {place} of the batch has {lengths[place]} {unit}, more than length={length}: {advice}"
+    return sample_error(message, (place,))
 
 
-def _lengths(samples: tuple[Any, ...]) -> list[int]:
+def _lengths(samples: tuple[Sample, ...]) -> list[int]:
     if not samples:
         raise ValueError("cannot pad an empty list of samples")
     if type(samples[0]) not in (np.ndarray, list) and not is_tensor(samples[0]):
@@ -147,7 +148,7 @@ def _lengths(samples: tuple[Any, ...]) -> list[int]:
         raise
 
 
-def _check_sequences(samples: tuple[Any, ...]) -> None:
+def _check_sequences(samples: tuple[Sample, ...]) -> None:
     for place, sample in enumerate(samples):
         if isinstance(sample, Mapping):
             advice = f"name the fields to pad, as in collate_fn={{{next(iter(sample), 'tokens')!r}: Pad()}}"

@@ -2,26 +2,23 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from batchline._collate.default import collate_at
+from batchline._collate.default import NUMBERS, collate_at, sample_error
 from batchline._collate.fill import Fill, common_type
 from batchline._collate.tensors import to_tensor, torch_module
 from batchline._collate.tree import check_depth, is_tensor
 from batchline._native.core import empty
+from batchline._types import Batch, Sample
 
-_NUMBERS = (int, float, complex, np.number, np.bool_, np.datetime64)
 
-
-def has_axes(value: Any) -> bool:
+def has_axes(value: Sample) -> bool:
     """Whether a value is a sequence of entries, and not one entry."""
     return isinstance(value, list | tuple | range) or (hasattr(value, "__array__") and np.ndim(value) > 0)
 
 
-def as_array(entries: Sequence[Any], fill: Fill, depth: int = 0) -> Any:
+def as_array(entries: Sequence[Sample], fill: Fill, depth: int = 0) -> Batch:
     """Entries as an array or tensor with one for each place on its first axis, padded where they are sequences."""
     check_depth(depth)
     kinds = set(map(type, entries))
@@ -30,7 +27,7 @@ def as_array(entries: Sequence[Any], fill: Fill, depth: int = 0) -> Any:
     if all(issubclass(kind, str) for kind in kinds):
         # NumPy's strings drop NULs at their end.
         return _objects(entries) if any(text.endswith("\0") for text in entries) else np.array(entries, str)
-    if all(issubclass(kind, _NUMBERS) for kind in kinds) or all(map(_is_number, entries)):
+    if all(issubclass(kind, NUMBERS) for kind in kinds) or all(map(_is_number, entries)):
         numbers = collate_at((), entries)
         if len(kinds) > 1 and isinstance(numbers, np.ndarray) and numbers.dtype.kind in "fc":
             common_type([numbers, *(np.array(entry) for entry in entries if isinstance(entry, int | np.integer))])
@@ -42,21 +39,19 @@ def as_array(entries: Sequence[Any], fill: Fill, depth: int = 0) -> Any:
     return _objects(entries)
 
 
-def pad_rows(samples: Sequence[Any], fill: Fill, length: int, left: bool = False, depth: int = 0) -> Any:
+def pad_rows(samples: Sequence[Sample], fill: Fill, length: int, left: bool = False, depth: int = 0) -> Batch:
     """Sequences of at most `length` entries as one array or tensor (samples, length, largest of each other axis)."""
     rows = [_row(sample, fill, depth) for sample in samples]
     # An empty list, or `np.array([])`, says nothing of the type or the axes that its entries would have.
-    telling = [row for row in rows if 0 not in row.shape] or [max(rows, key=lambda row: row.ndim)]
-    axes = telling[0].ndim
-    if odd := [row for row in telling if row.ndim != axes]:
-        shapes = f"{tuple(telling[0].shape)} and {tuple(odd[0].shape)}"
-        error = ValueError(f"cannot pad the shapes {shapes} into one array: they differ in their number of axes")
-        if not depth:
-            places = tuple([*map(id, rows)].index(id(row)) for row in (telling[0], odd[0]))
-            error.samples = places  # type: ignore[attr-defined]  # lets the loader name them
-        raise error
+    nonempty = [row for row in rows if 0 not in row.shape] or [max(rows, key=lambda row: row.ndim)]
+    axes = nonempty[0].ndim
+    if odd := [row for row in nonempty if row.ndim != axes]:
+        shapes = f"{tuple(nonempty[0].shape)} and {tuple(odd[0].shape)}"
+        message = f"cannot pad the shapes {shapes} into one array: they differ in their number of axes"
+        places = tuple([*map(id, rows)].index(id(row)) for row in (nonempty[0], odd[0]))
+        raise ValueError(message) if depth else sample_error(message, places)
     inner = map(max, zip(*(row.shape[1:] for row in rows if row.ndim == axes), strict=True))
-    batch = filled((len(rows), length, *inner), telling, fill, any(map(is_tensor, rows)))
+    batch = filled((len(rows), length, *inner), nonempty, fill, any(map(is_tensor, rows)))
     for place, row in enumerate(rows):
         if 0 not in row.shape:
             first = slice(length - len(row), None) if left else slice(len(row))
@@ -64,7 +59,7 @@ def pad_rows(samples: Sequence[Any], fill: Fill, length: int, left: bool = False
     return batch
 
 
-def filled(shape: tuple[int, ...], rows: Sequence[Any], fill: Fill, tensor: bool) -> Any:
+def filled(shape: tuple[int, ...], rows: Sequence[Sample], fill: Fill, tensor: bool) -> Batch:
     """A batch of nothing but padding, of a type that holds the rows."""
     if tensor:
         return _filled_tensor(shape, rows, fill)
@@ -79,7 +74,7 @@ def filled(shape: tuple[int, ...], rows: Sequence[Any], fill: Fill, tensor: bool
     return batch
 
 
-def _filled_tensor(shape: tuple[int, ...], rows: Sequence[Any], fill: Fill) -> Any:
+def _filled_tensor(shape: tuple[int, ...], rows: Sequence[Sample], fill: Fill) -> Batch:
     torch = torch_module()
     tensors = [to_tensor(row) for row in rows]
     if not all(map(is_tensor, tensors)):
@@ -97,7 +92,7 @@ def _filled_tensor(shape: tuple[int, ...], rows: Sequence[Any], fill: Fill) -> A
     return torch.full(shape, value, dtype=dtype, device=tensors[0].device)
 
 
-def _row(sample: Any, fill: Fill, depth: int) -> Any:
+def _row(sample: Sample, fill: Fill, depth: int) -> Sample:
     if is_tensor(sample):
         return sample
     if isinstance(sample, list | tuple | range):
@@ -107,9 +102,9 @@ def _row(sample: Any, fill: Fill, depth: int) -> Any:
     return np.asarray(sample)
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, _NUMBERS) or ((isinstance(value, np.ndarray) or is_tensor(value)) and value.ndim == 0)
+def _is_number(value: Sample) -> bool:
+    return isinstance(value, NUMBERS) or ((isinstance(value, np.ndarray) or is_tensor(value)) and value.ndim == 0)
 
 
-def _objects(entries: Sequence[Any]) -> NDArray[Any]:
+def _objects(entries: Sequence[Sample]) -> np.ndarray:
     return np.fromiter(entries, object, len(entries))

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from batchline._collate.ragged import as_array, filled
 from batchline._collate.tensors import one_kind
 from batchline._collate.tree import is_tensor
 from batchline._errors import integer
+from batchline._types import Sample
 
 
 class PadRecords:
@@ -23,7 +23,7 @@ class PadRecords:
 
     _user_code = False
 
-    def __init__(self, value: Any = 0, *, length: int | None = None, keys: Iterable[Hashable] | None = None) -> None:
+    def __init__(self, value: object = 0, *, length: int | None = None, keys: Iterable[Hashable] | None = None) -> None:
         self._fills = {key: Fill(own) for key, own in value.items()} if isinstance(value, Mapping) else {}
         self._fill = Fill(0 if isinstance(value, Mapping) else value)
         self._length = None if length is None else integer("length", length, 1)
@@ -34,7 +34,7 @@ class PadRecords:
         if self._keys is not None and (unused := [key for key in self._fills if key not in self._keys]):
             raise ValueError(f"value names {unused}, which keys={self._keys} leaves out")
 
-    def __call__(self, samples: Sequence[Any]) -> Padded:
+    def __call__(self, samples: Sequence[Sample]) -> Padded:
         if not len(samples):
             raise ValueError("cannot pad an empty list of samples")
         records = [record for place, sample in enumerate(samples) for record in _records(place, sample)]
@@ -60,7 +60,7 @@ class PadRecords:
         return one_kind(Padded(values, mask))
 
 
-def _records(place: int, sample: Any) -> list[Mapping[Any, Any]]:
+def _records(place: int, sample: Sample) -> list[Mapping[Hashable, Sample]]:
     problem = f"PadRecords needs a list of dicts for each sample, but sample {place} of the batch"
     if not isinstance(sample, list | tuple | np.ndarray):
         raise TypeError(f"{problem} is of type {type(sample).__name__}")

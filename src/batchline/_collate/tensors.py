@@ -4,14 +4,18 @@ import contextlib
 import functools
 import sys
 from collections.abc import Sequence
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
 
 from batchline._collate.tree import is_tensor, leaves, map_leaves
 from batchline._errors import require
 from batchline._native.core import empty, stack_tensors
+from batchline._types import Batch, Sample
+
+if TYPE_CHECKING:
+    import torch
 
 NUMPY_VALUES = (np.ndarray, np.number, np.bool_)
 _COMMON = frozenset(map(np.dtype, ("f4", "f8", "i8", "i4", "u1")))
@@ -19,12 +23,12 @@ _SMALL_TENSOR = 64 << 10  # bytes: PyTorch copies larger ones on several threads
 
 
 @functools.cache
-def torch_module() -> Any:
+def torch_module() -> ModuleType:
     return require("torch", "torch")
 
 
-def to_tensor(leaf: Any) -> Any:
-    """An array of numbers as a tensor. Anything else, arrays of text or dates too, is returned as it is."""
+def to_tensor(leaf: Sample) -> Batch:
+    """An array of numbers as a tensor. Samplething else, arrays of text or dates too, is returned as it is."""
     if not isinstance(leaf, NUMPY_VALUES):
         return leaf
     torch = torch_module()
@@ -43,11 +47,11 @@ def to_tensor(leaf: Any) -> Any:
     return torch.from_numpy(array)
 
 
-def _forward(array: NDArray[Any]) -> bool:
+def _forward(array: np.ndarray) -> bool:
     return all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
 
 
-def raw_view(tensor: Any) -> NDArray[Any]:
+def raw_view(tensor: "torch.Tensor") -> np.ndarray:
     """A CPU tensor's memory as an array: of its own type, or of same-sized integers where NumPy lacks that."""
     try:
         try:
@@ -58,8 +62,8 @@ def raw_view(tensor: Any) -> NDArray[Any]:
         return tensor.detach().view(getattr(torch_module(), f"int{8 * tensor.element_size()}")).numpy(force=True)
 
 
-def to_array(leaf: Any) -> Any:
-    """A tensor as an array of the same type. Anything else is returned as it is."""
+def to_array(leaf: Sample) -> Batch:
+    """A tensor as an array of the same type. Samplething else is returned as it is."""
     if not is_tensor(leaf):
         return leaf
     array = raw_view(leaf)
@@ -74,22 +78,22 @@ def to_array(leaf: Any) -> Any:
         raise TypeError(f"NumPy has no {name}: install ml_dtypes if that has it, or use output='torch'") from None
 
 
-def empty_tensor(shape: tuple[int, ...], dtype: Any) -> Any:
+def empty_tensor(shape: tuple[int, ...], dtype: "torch.dtype") -> "torch.Tensor":
     """An uninitialised tensor in batch memory."""
     torch = torch_module()
-    if (twin := _numpy_twin(dtype)) is not None:
-        return torch.from_numpy(empty(shape, twin))
+    if (same := _numpy_dtype(dtype)) is not None:
+        return torch.from_numpy(empty(shape, same))
     # Detached, so that it is no view of another tensor, and autograd lets it be changed in place.
     return torch.from_numpy(empty(shape, f"i{dtype.itemsize}")).view(dtype).detach()
 
 
 @functools.cache
-def _numpy_twin(dtype: Any) -> Any:
+def _numpy_dtype(dtype: "torch.dtype") -> np.dtype | None:
     name = str(dtype).removeprefix("torch.")
     return np.dtype(name) if name in np.sctypeDict and np.dtype(name).isbuiltin == 1 else None
 
 
-def is_plain_tensor(tensor: Any) -> bool:
+def is_plain_tensor(tensor: "torch.Tensor") -> bool:
     """Whether a tensor is no more than strided numbers in main memory."""
     torch = torch_module()
     return (
@@ -100,7 +104,7 @@ def is_plain_tensor(tensor: Any) -> bool:
     )
 
 
-def stack_into(out: Any, tensors: Sequence[Any]) -> bool:
+def stack_into(out: "torch.Tensor", tensors: Sequence[Sample]) -> bool:
     """Do what `torch.stack` does and say so, if the tensors are like the rows of `out`, and need no gradient."""
     if out.nbytes <= _SMALL_TENSOR * len(tensors) and stack_tensors(tensors, out):
         return True
@@ -112,7 +116,7 @@ def stack_into(out: Any, tensors: Sequence[Any]) -> bool:
     return False
 
 
-def one_kind(batch: Any) -> Any:
+def one_kind(batch: Batch) -> Batch:
     """The batch with tensors throughout, if it holds any."""
     if "torch" not in sys.modules:
         return batch

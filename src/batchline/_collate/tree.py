@@ -3,22 +3,27 @@
 import copy
 import dataclasses
 import sys
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
+
+from batchline._types import Sample
+
+# What names a field: a position, a mapping's key or an attribute's name.
+Key: TypeAlias = Hashable
 
 MOST_LEVELS = 64
 
 _PLAIN = frozenset((str, bytes, int, float, bool, complex, type(None)))
 
 
-def is_tensor(value: Any) -> bool:
+def is_tensor(value: object) -> bool:
     tensor = getattr(sys.modules.get("torch"), "Tensor", None)
     return tensor is not None and isinstance(value, tensor)
 
 
-def fields(value: Any) -> tuple[Sequence[Any], Sequence[Any]] | None:
+def fields(value: Sample) -> tuple[Sequence[Key], Sequence[Sample]] | None:
     """A container's keys and values, or `None` for a leaf."""
     if isinstance(value, (tuple, list)):
         return range(len(value)), value
@@ -30,7 +35,7 @@ def fields(value: Any) -> tuple[Sequence[Any], Sequence[Any]] | None:
     return None
 
 
-def rebuild(like: Any, keys: Sequence[Any], values: list[Any]) -> Any:
+def rebuild(like: Sample, keys: Sequence[Key], values: list[Sample]) -> Sample:
     """A container of the type of `like`, with new values under its keys."""
     kind = type(like)
     if kind is list:
@@ -55,11 +60,11 @@ def rebuild(like: Any, keys: Sequence[Any], values: list[Any]) -> Any:
             return items
     clone = copy.copy(like)
     for name, value in zip(keys, values, strict=True):
-        object.__setattr__(clone, name, value)
+        object.__setattr__(clone, str(name), value)
     return clone
 
 
-def _rebuild_mutable(like: MutableMapping[Any, Any], items: dict[Any, Any]) -> Any:
+def _rebuild_mutable(like: MutableMapping[Key, Sample], items: dict[Key, Sample]) -> Sample:
     # A copy keeps what a constructor cannot know: a defaultdict's factory, a tokenizer's encodings. A mapping that
     # only wraps a dict would share it with its copy, and writing to that would change the sample.
     clone = copy.copy(like)
@@ -81,7 +86,7 @@ def _rebuild_mutable(like: MutableMapping[Any, Any], items: dict[Any, Any]) -> A
     return clone
 
 
-def map_leaves(function: Callable[[Any], Any], value: Any, depth: int = 0) -> Any:
+def map_leaves(function: Callable[[Sample], Sample], value: Sample, depth: int = 0) -> Sample:
     """Apply `function` to every leaf but plain numbers and text. A container in which nothing changed is kept."""
     kind = type(value)
     if kind is np.ndarray or kind.__name__ == "Tensor":
@@ -99,11 +104,11 @@ def map_leaves(function: Callable[[Any], Any], value: Any, depth: int = 0) -> An
     return value
 
 
-def leaves(value: Any) -> list[Any]:
+def leaves(value: Sample) -> list[Sample]:
     """What `map_leaves` visits."""
-    found: list[Any] = []
+    found: list[Sample] = []
 
-    def note(leaf: Any) -> Any:
+    def note(leaf: Sample) -> Sample:
         found.append(leaf)
         return leaf
 
@@ -111,7 +116,7 @@ def leaves(value: Any) -> list[Any]:
     return found
 
 
-def copied(value: Any, depth: int = 0) -> Any:
+def copied(value: Sample, depth: int = 0) -> Sample:
     """A deep copy, made quickly for what samples usually hold. What cannot be copied is shared."""
     kind = type(value)
     if kind in _PLAIN or depth >= MOST_LEVELS:

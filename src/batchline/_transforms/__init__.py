@@ -1,1 +1,1 @@
-"""Encoded images to pixels."""
+"""From one sample to another: the `transform` argument, and encoded images to pixels."""

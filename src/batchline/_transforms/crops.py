@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,8 @@ from batchline._native.image import Damaged, render
 from batchline._transforms import geometry
 from batchline._transforms.geometry import Axis
 from batchline._transforms.inputs import damaged_jpeg, picture, pillow
+from batchline._transforms.protocol import BatchTransform, planning
+from batchline._types import Batch, Sample
 
 _LARGEST_SIZE = 2**16
 
@@ -26,7 +28,7 @@ class _Job(NamedTuple):
     flip: bool
 
 
-class _Crop:
+class _Crop(BatchTransform[_Job | NDArray[np.uint8]]):
     """Decodes, crops and resizes an image. A subclass says which part."""
 
     _user_code = False
@@ -42,24 +44,41 @@ class _Crop:
         if output == "torch":
             require("torch", "torch")
 
-    def __call__(self, image: Any) -> Any:
+    def __call__(self, image: Sample) -> Sample:
         return self._wrap(self._render_one(self._job(image)))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
 
-    def _defer(self, image: Any) -> Any:
-        """In place of a call: leaves the work to collation, which does it in the batch's memory."""
-        if self.output == "pil":
-            return self(image)
+    def _plan(self, image: Sample) -> _Job | NDArray[np.uint8]:
         job = self._job(image)
         # Pixels are cropped at once: they may be large, and their owner may change them.
-        return _Deferred(self, job if isinstance(job.source, bytes) else self._render_one(job))
+        return job if isinstance(job.source, bytes) else self._render_one(job)
+
+    def _run(self, plans: Sequence[_Job | NDArray[np.uint8]]) -> Batch:
+        batch = empty((len(plans), *self._shape), np.uint8)
+        # Each run of JPEGs is one native call, so a batch of them gives up the GIL just once.
+        jobs: list[_Job] = []
+        for place, plan in enumerate(plans):
+            if isinstance(plan, _Job):
+                jobs.append(plan)
+                continue
+            batch[place] = plan
+            if jobs:
+                self._render(jobs, batch[place - len(jobs) : place])
+                jobs = []
+        if jobs:
+            self._render(jobs, batch[-len(jobs) :])
+        return [self._wrap(pixels.copy()) for pixels in batch] if self.output == "pil" else self._wrap(batch)
+
+    def _defer(self, image: Sample) -> Sample:
+        """Until the command calls `planning`."""
+        return planning(self)(image)
 
     def _place(self, height: int, width: int) -> tuple[Axis, Axis, bool]:
         raise NotImplementedError
 
-    def _job(self, image: Any) -> _Job:
+    def _job(self, image: Sample) -> _Job:
         source, height, width = picture(image)
         return _Job(source, *self._place(height, width))
 
@@ -78,36 +97,10 @@ class _Crop:
         self._render([job], pixels[None])
         return pixels
 
-    def _wrap(self, pixels: NDArray[np.uint8]) -> Any:
+    def _wrap(self, pixels: NDArray[np.uint8]) -> Sample:
         if self.output == "torch":
             return require("torch", "torch").from_numpy(pixels)
         return pillow().fromarray(pixels) if self.output == "pil" else pixels
-
-
-class _Deferred:
-    __slots__ = ("crop", "work")
-
-    def __init__(self, crop: _Crop, work: _Job | NDArray[np.uint8]) -> None:
-        self.crop = crop
-        self.work = work
-
-    @staticmethod
-    def _stack(samples: list["_Deferred"]) -> Any:
-        crop = samples[0].crop
-        batch = empty((len(samples), *crop._shape), np.uint8)
-        # Each run of JPEGs is one native call, so a batch of them gives up the GIL just once.
-        jobs: list[_Job] = []
-        for place, sample in enumerate(samples):
-            if isinstance(sample.work, _Job):
-                jobs.append(sample.work)
-                continue
-            batch[place] = sample.work
-            if jobs:
-                crop._render(jobs, batch[place - len(jobs) : place])
-                jobs = []
-        if jobs:
-            crop._render(jobs, batch[-len(jobs) :])
-        return crop._wrap(batch)
 
 
 class RandomResizedCrop(_Crop):
@@ -170,7 +163,7 @@ class CenterCrop(_Crop):
         return y, x, False
 
 
-def _size(name: str, value: Any) -> int | tuple[int, int]:
+def _size(name: str, value: object) -> int | tuple[int, int]:
     listed = value if isinstance(value, tuple | list) else [value]
     if len(listed) not in (1, 2):
         raise ValueError(f"{name} must be one number or (height, width), not {value!r}")
@@ -178,12 +171,12 @@ def _size(name: str, value: Any) -> int | tuple[int, int]:
     return (first, rest[0]) if rest else first
 
 
-def _sides(name: str, value: Any) -> tuple[int, int]:
+def _sides(name: str, value: object) -> tuple[int, int]:
     size = _size(name, value)
     return (size, size) if isinstance(size, int) else size
 
 
-def _bounds(name: str, value: Any) -> tuple[float, float]:
+def _bounds(name: str, value: object) -> tuple[float, float]:
     if not (isinstance(value, Sequence) and len(value) == 2 and all(isinstance(v, numbers.Real) for v in value)):
         raise TypeError(f"{name} must be two numbers, (least, most), not {value!r}")
     least, most = map(float, value)

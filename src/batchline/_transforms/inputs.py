@@ -3,14 +3,21 @@
 import functools
 import io
 import os
-import sys
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from batchline._errors import FormatError, require
+from batchline._collate.tree import is_tensor
+from batchline._errors import FormatError
+from batchline._formats.images import eight_bits
+from batchline._formats.images import pillow as pillow
 from batchline._native.image import Damaged, jpeg_size
+from batchline._types import Sample
+
+if TYPE_CHECKING:
+    import torch
+    from PIL.Image import Image
 
 _LONGEST_SIDE = 2**24
 
@@ -24,17 +31,12 @@ class Picture(NamedTuple):
     width: int
 
 
-@functools.cache
-def pillow() -> Any:
-    return require("PIL.Image", "vision")
-
-
-def picture(value: Any) -> Picture:
+def picture(value: Sample) -> Picture:
     if isinstance(value, bytes | bytearray | memoryview):
         return _from_encoded(bytes(value))
     if isinstance(value, pillow().Image):
         return _from_array(_pixels_of(value))
-    if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):
+    if is_tensor(value):
         return _from_tensor(value)
     if isinstance(value, np.ndarray):
         return _from_array(value)
@@ -65,7 +67,7 @@ def _from_encoded(data: bytes) -> Picture:
     return Picture(data, *size)
 
 
-def _from_tensor(tensor: Any) -> Picture:
+def _from_tensor(tensor: "torch.Tensor") -> Picture:
     if str(tensor.dtype) != "torch.uint8":
         raise TypeError(f"an image tensor must be uint8, not {tensor.dtype}; crop before converting it")
     array = tensor.numpy(force=True)
@@ -76,7 +78,7 @@ def _from_tensor(tensor: Any) -> Picture:
     raise ValueError(f"an image tensor must be channels × height × width with 1 to 4 channels, not {array.shape}")
 
 
-def _from_array(array: NDArray[Any]) -> Picture:
+def _from_array(array: np.ndarray) -> Picture:
     if array.dtype != np.uint8:
         raise TypeError(f"an image array must be uint8, not {array.dtype}; crop before converting it")
     if array.ndim == 1:  # a file's bytes, as np.fromfile and torchvision's read_file give them
@@ -139,14 +141,9 @@ def _decode(data: bytes) -> NDArray[np.uint8]:
     return _pixels_of(image)
 
 
-def _pixels_of(image: Any) -> NDArray[np.uint8]:
+def _pixels_of(image: "Image") -> NDArray[np.uint8]:
+    image = eight_bits(image)
     if image.mode in ("RGB", "RGBA", "L", "LA"):
         return np.asarray(image)
-    if image.mode == "F" or image.mode.startswith("I"):
-        # Pillow's own conversion clips these at 255, which leaves most of a 16-bit image white.
-        levels = np.asarray(image)
-        if image.mode == "F" or levels.min() < 0 or levels.max() > 65535:
-            raise FormatError(f"the image holds {levels.dtype} values, which have no set range; scale them to uint8")
-        return (levels >> 8).astype(np.uint8)
     # Pillow warns if a palette with transparency goes straight to RGB.
     return np.asarray(image.convert("RGBA" if image.mode in ("P", "PA", "RGBa") else "RGB"))
