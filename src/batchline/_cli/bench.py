@@ -14,7 +14,7 @@ from batchline._cli.user_code import Pipeline, find_object
 from batchline._collate.tree import fields, rebuild
 from batchline._errors import Error
 from batchline._loader.job import Processing
-from batchline._sources.protocol import runs_user_code
+from batchline._sources.dataset import as_source, is_indexed
 from batchline._transforms.crops import RandomResizedCrop
 from batchline._workers.cores import share_of_cores
 
@@ -86,7 +86,9 @@ def bench(
         stages, runs = _measure(pipeline, settings, seconds)
 
     processing = Processing(pipeline.transform, pipeline.collate_fn, True, "raise")
-    user_code = processing.user_code or runs_user_code(pipeline.dataset)
+    user_code = (
+        processing.user_code or not is_indexed(pipeline.dataset, False) or as_source(pipeline.dataset).runs_user_code
+    )
     best = choose(runs, "processes" if user_code else "threads")
     use: dict[str, Any] = {"num_workers": best.workers}
     if best.workers:

@@ -25,7 +25,7 @@ from batchline._io.locations import redact
 from batchline._io.reading import open_stream
 from batchline._io.shard_list import read_stats
 from batchline._sources.arrays import Arrays
-from batchline._sources.protocol import batch_method, runs_user_code
+from batchline._sources.dataset import as_source
 from batchline._sources.shards import Shards
 from batchline._sources.table import Table
 from batchline._transforms.crops import CenterCrop
@@ -220,7 +220,8 @@ class RangeCheck:
 
     def _passes_at_once(self) -> bool:
         """Rows of plain numbers and text need not be looked at one by one."""
-        if self.transform or runs_user_code(self.dataset) or not (read := batch_method(self.dataset, "__getbatch__")):
+        source = as_source(self.dataset)
+        if self.transform or source.runs_user_code or not (read := source.read_batch):
             return False
         try:
             columns = flatten(read(np.arange(self.indices.start, self.indices.stop)))
@@ -233,9 +234,9 @@ class RangeCheck:
         return plain and not any(self.rules.faults(columns))
 
     def _file(self, index: int) -> str | None:
-        if self.file is None and hasattr(type(self.dataset), "_describe"):
+        if self.file is None:
             with contextlib.suppress(Exception):
-                return self.dataset._describe(index)
+                return as_source(self.dataset).describe(index) or None
         return self.file
 
     def after_crash(self, error: str) -> "list[RangeCheck] | Problem":

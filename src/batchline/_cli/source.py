@@ -22,6 +22,7 @@ from batchline._io.locations import is_pipe, is_remote, local_path, redact
 from batchline._io.urls import TAR_NAME
 from batchline._sources.arrays import Arrays
 from batchline._sources.batch_files import BatchFiles
+from batchline._sources.dataset import BuiltinDataset
 from batchline._sources.image_folder import IMAGE_SUFFIXES, ImageFolder
 from batchline._sources.shards import Shards
 from batchline._sources.table import Table
@@ -86,10 +87,8 @@ class Source:
         return {"shards": self.fields, "batches": ("inputs", "targets")}.get(self.kind)
 
 
-class ImageFiles:
+class ImageFiles(BuiltinDataset):
     """Images with no classes. A sample is a file's bytes."""
-
-    _user_code = False
 
     def __init__(self, paths: list[str]) -> None:
         self._paths = paths

@@ -11,7 +11,7 @@ from batchline._context.running import keyed
 from batchline._errors import EmptyError, Skip
 from batchline._loader.job import Processing
 from batchline._loader.loader import DataLoader
-from batchline._sources.protocol import batch_method
+from batchline._sources.dataset import as_source, is_indexed
 
 STAGES = ("read", "transform", "collate", "hand_over")
 
@@ -60,7 +60,7 @@ def throughput(pipeline: Pipeline, workers: int, backend: str | None, seconds: f
 def is_fused(pipeline: Pipeline) -> bool:
     """Whether the source reads a finished batch, which leaves nothing to collate."""
     plain = pipeline.transform is None and pipeline.collate_fn is None and _is_batched(pipeline)
-    return plain and batch_method(pipeline.dataset, "__getbatch__") is not None
+    return plain and is_indexed(pipeline.dataset, False) and as_source(pipeline.dataset).read_batch is not None
 
 
 def _is_batched(pipeline: Pipeline) -> bool:

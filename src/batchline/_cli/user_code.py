@@ -15,7 +15,8 @@ from batchline._collate.default import collate
 from batchline._errors import Error
 from batchline._loader.job import Processing
 from batchline._loader.loader import DataLoader
-from batchline._sources.adapt import as_source, is_indexed, is_torch_stream
+from batchline._sources.adapt import as_dataset
+from batchline._sources.dataset import is_indexed, is_torch_stream
 
 _NAME = re.compile(r"(.+\.py|[^\W\d][\w.]*):([^\W\d][\w.]*)")
 
@@ -90,7 +91,7 @@ def open_object(text: str) -> Pipeline:
         return _of_torch_loader(found)
     if not _is_data(found):
         raise Error(f"{text} is a {type(found).__name__}, not a dataset, a loader, or a function that returns one")
-    return Pipeline(as_source(found))
+    return Pipeline(as_dataset(found))
 
 
 def is_one_shot(data: Any) -> bool:

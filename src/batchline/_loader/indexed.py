@@ -11,11 +11,11 @@ from batchline._loader.cursor import Mark, Progress
 from batchline._loader.job import BatchJob
 from batchline._loader.options import Batching, Placement
 from batchline._loader.state import State, brief, check_order
-from batchline._order.basic import RandomSampler, SequentialSampler
+from batchline._order.basic import SequentialSampler
 from batchline._order.iterable import nested
 from batchline._order.partition import RankPartition
 from batchline._order.plan import Plan, Task, is_computed, set_sampler_epoch
-from batchline._sources.protocol import parts
+from batchline._sources.layout import shuffler
 from batchline._workers.manager import WorkerLease
 
 
@@ -24,7 +24,6 @@ class IndexedFeed:
         self.job, self.dataset, self.user_code = job, job.dataset, job.user_code
         self._batching, self._ranks = batching, ranks
         self._foreign = batching.sampler is not None and not is_computed(batching.sampler, batching.batched)
-        self._sharded = any(hasattr(type(part), "counts") for part in parts(self.dataset))
         self._saved: Any = None  # the sampler's fingerprint in a loaded state
         self._planned: tuple[Any, Plan] | None = None
         self._epoch: int | None = None  # the one that the sampler was last set to
@@ -64,12 +63,10 @@ class IndexedFeed:
         batching = self._batching
         saved = saved if isinstance(saved, dict) else None
         sampler = batching.sampler
-        if batching.shuffle and self._sharded:
-            from batchline._sources.shuffle import shuffler
-
-            sampler = shuffler(self.dataset, saved)
+        if batching.shuffle:
+            sampler = shuffler(self.job.source.layout(), length or 0, saved)
         elif sampler is None:
-            sampler = (RandomSampler if batching.shuffle else SequentialSampler)(length or 0)
+            sampler = SequentialSampler(length or 0)
         own_share = (0, 1)
         if ranks.world_size > 1 and self._presplit():
             own_share, ranks = (ranks.rank, ranks.world_size), Ranks()
@@ -167,12 +164,13 @@ class IndexedFeed:
         # Running a foreign sampler early could change it, and threads have one dataset, in one epoch at a time.
         can_guess = not self._foreign and not (lease.config.backend == "threads" and self.job.epoch_hooks)
         results = lease.run(self._tasks(plan, here), self._tasks(plan, next_epoch) if can_guess else ())
-        if self._foreign or not self._sharded or lease.config.backend == "ray":
+        layout = self.job.source.layout()
+        if self._foreign or layout is None or not layout.cached or lease.config.backend == "ray":
             return results
-        from batchline._sources.shard_ahead import look_ahead
+        from batchline._sources.shard_ahead import LookAhead
 
-        ahead = look_ahead(self.dataset, (task.indices for task in self._tasks(plan, here)))
-        return results if ahead is None else _fetching_ahead(results, ahead)
+        ahead = LookAhead(layout, (task.indices for task in self._tasks(plan, here)))
+        return _fetching_ahead(results, ahead)
 
     def wake(self, progress: Progress) -> None:
         """All waiting is for the workers. A peek leaves the sampler as if its epoch had not begun."""

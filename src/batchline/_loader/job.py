@@ -10,10 +10,12 @@ from batchline._collate.tensors import one_kind
 from batchline._collate.tree import copied
 from batchline._context.running import Scope, WorkerInfo, running
 from batchline._context.seeding import mark_globals, seed_globals
+from batchline._context.user_code import runs_user_code
 from batchline._errors import Skip
 from batchline._native.core import mix, swap_allocator
 from batchline._order.plan import Task
-from batchline._sources.protocol import batch_method, describe, gathering, hooks, runs_user_code
+from batchline._sources.dataset import as_source, hooks
+from batchline._sources.protocol import describe_index
 from batchline._workers.failure import Failure
 
 # The batch, the indices of the samples that are in it, and the errors that were passed over.
@@ -55,7 +57,7 @@ class BatchJob:
         self, dataset: Any, processing: Processing, seeded: bool, worker_init_fn: Callable[[int], Any] | None
     ) -> None:
         self.dataset, self.processing = dataset, processing
-        self.user_code = processing.user_code or runs_user_code(dataset)
+        self.user_code = processing.user_code or self._runs_user_code()
         self._seeded = seeded and self.user_code
         self._worker_init_fn = worker_init_fn
         self._own_process = False
@@ -63,22 +65,33 @@ class BatchJob:
         self._epoch: int | None = None
         self._find_methods()
 
+    def _runs_user_code(self) -> bool:
+        return as_source(self.dataset).runs_user_code
+
     def _find_methods(self) -> None:
-        self._getbatch = batch_method(self.dataset, "__getbatch__") if self.processing.plain else None
-        self._getitems = batch_method(self.dataset, "__getitems__") if self.processing.batched else None
+        self.source = as_source(self.dataset)
+        self._getbatch = self.source.read_batch if self.processing.plain else None
+        self._getitems = self.source.read_samples if self.processing.batched else None
         self._seed_hooks = hooks(self.dataset, "seed")
         self.epoch_hooks = hooks(self.dataset, "set_epoch")
         self._bare = self._getbatch is not None and not self.user_code and not self.epoch_hooks
 
     @property
     def gathering(self) -> Any:
-        if not self._bare or self._worker_init_fn is not None or (found := gathering(self.dataset)) is None:
+        if not self._bare or self._worker_init_fn is not None or (found := self.source.native_batch) is None:
             return None
         before, after = found
         return lambda task: before(task.indices), lambda task, rows: (after(rows), task.indices, ())
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_getbatch": None, "_getitems": None, "_seed_hooks": [], "epoch_hooks": []}
+        return {
+            **vars(self),
+            "source": None,
+            "_getbatch": None,
+            "_getitems": None,
+            "_seed_hooks": [],
+            "epoch_hooks": [],
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -137,7 +150,7 @@ class BatchJob:
                 seed(mix(key, _DATASET, number) >> 32)
 
     def name(self, task: Task, index: Any) -> str:
-        return describe(self.dataset, index)
+        return describe_index(self.source, index)
 
     def describe(self, task: Task, place: int) -> str:
         indices = _listed(task.indices)

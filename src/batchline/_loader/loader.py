@@ -18,7 +18,8 @@ from batchline._loader.state import parse
 from batchline._native.core import free_idle_memory
 from batchline._order.iterable import as_indices
 from batchline._order.plan import Task
-from batchline._sources.adapt import as_source, is_indexed
+from batchline._sources.adapt import as_dataset
+from batchline._sources.dataset import is_indexed
 from batchline._workers.failure import Failure
 from batchline._workers.numa import Numa
 
@@ -101,7 +102,7 @@ class DataLoader:
         processing = Processing(
             transform, collate_fn, batching.batched or batching.batch_size is not None, errors.action
         )
-        source = as_source(dataset)
+        source = as_dataset(dataset)
         if is_indexed(source, sized=batching.sampler is None):
             feed: Feed = IndexedFeed(
                 BatchJob(source, processing, backend != "threads", worker_init_fn), batching, ranks

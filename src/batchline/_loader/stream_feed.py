@@ -17,7 +17,7 @@ from batchline._loader.stream_spec import StreamSpec
 from batchline._loader.stream_workers import LaneJob, LanesFeed
 from batchline._order.partition import RankPartition
 from batchline._order.plan import warn_of_repeats
-from batchline._sources.adapt import is_torch_stream
+from batchline._sources.dataset import is_torch_stream
 from batchline._workers.manager import WorkerLease
 from batchline._workers.protocol import Interrupted, WorkerConfig
 

@@ -17,6 +17,9 @@ class CutJob(BatchJob):
     ) -> None:
         super().__init__(dataset, processing, seeded and processing.user_code, worker_init_fn)
 
+    def _runs_user_code(self) -> bool:
+        return True
+
     def _find_methods(self) -> None:
         # A stream's hooks are called where it is read.
         self._getbatch = self._getitems = None

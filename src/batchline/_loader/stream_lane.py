@@ -14,7 +14,7 @@ from batchline._loader.cursor import Mark
 from batchline._native.core import mix
 from batchline._order.partition import RankPartition
 from batchline._order.plan import Task, epoch_seed
-from batchline._sources.protocol import hooks
+from batchline._sources.dataset import hooks
 from batchline._stream.hugging_face import forget_loaded_state, state_is_partial
 from batchline._stream.node import Flow, Node
 from batchline._stream.run import OwnGlobals, Run, RunScope

@@ -6,7 +6,7 @@ from batchline._context.ranks import Ranks
 from batchline._loader.options import Batching, Placement
 from batchline._loader.state import brief
 from batchline._loader.stream_lane import Share, sources, stateful_source
-from batchline._sources.adapt import is_torch_stream
+from batchline._sources.dataset import is_torch_stream
 from batchline._stream.sources import is_iterable
 from batchline._stream.stream import as_node
 

@@ -137,3 +137,14 @@ class ShardSampler:
 
     def _indices(self, shards: Indices, offsets: Indices, seed: int) -> Indices:
         return self._starts[shards] + shuffle_within(shards, offsets, self._counts[shards], key_for(seed, b"members"))
+
+
+class RegroupedSampler(ShardSampler):
+    """For samples that are not in the order of their shards, as in a `Subset`. `order` has them shard by shard."""
+
+    def __init__(self, counts: Indices, order: Indices) -> None:
+        super().__init__(counts)
+        self._order = order
+
+    def _indices(self, shards: Indices, offsets: Indices, seed: int) -> Indices:
+        return self._order[super()._indices(shards, offsets, seed)]

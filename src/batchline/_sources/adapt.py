@@ -1,20 +1,20 @@
-"""What the user passed as a dataset, as a source."""
+"""What the user passed as a dataset, as one."""
 
 import os
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from batchline._collate.tree import is_tensor
+from batchline._context.user_code import is_a
 from batchline._sources.arrays import Arrays, is_column
-from batchline._sources.protocol import is_a
+from batchline._sources.dataset import is_indexed
 
 _TABLES = (("pandas", "DataFrame"), ("polars", "DataFrame"), ("pyarrow", "Table"), ("pyarrow", "RecordBatch"))
 _ARRAYS = (("pandas", "Series"), ("jax", "Array"))
 
 
-def as_source(data: Any) -> Any:
+def as_dataset(data: object) -> object:
     """Arrays, and tuples and dicts of them, in `Arrays`; tables in `Table`; anything else as it is."""
     if any(is_a(data, *kind) for kind in _TABLES):
         from batchline._sources.table import Table
@@ -40,19 +40,9 @@ def as_source(data: Any) -> Any:
     return data
 
 
-def _is_dataset(value: Any) -> bool:
+def _is_dataset(value: object) -> bool:
     return (
         is_indexed(value)
         and not isinstance(value, str | bytes | tuple | Mapping | np.generic)
         and getattr(value, "ndim", 1) != 0
     )
-
-
-def is_torch_stream(data: Any) -> bool:
-    return is_a(data, "torch.utils.data", "IterableDataset")
-
-
-def is_indexed(data: Any, sized: bool = True) -> bool:
-    """Whether samples are fetched by index. With a sampler to give the indices, a dataset needs no length."""
-    kind = type(data)
-    return hasattr(kind, "__getitem__") and (hasattr(kind, "__len__") or not sized) and not is_torch_stream(data)

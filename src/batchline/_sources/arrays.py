@@ -11,14 +11,16 @@ from numpy.typing import ArrayLike, NDArray
 from batchline._collate.default import collate_at
 from batchline._collate.tensors import is_plain_tensor, one_kind, raw_view, to_tensor, torch_module
 from batchline._collate.tree import copied, is_tensor
+from batchline._context.user_code import is_a
 from batchline._errors import FormatError
 from batchline._native.core import Gather
-from batchline._sources.protocol import is_a, runs_user_code
+from batchline._sources.dataset import BuiltinDataset, DatasetSource, as_source
+from batchline._sources.protocol import NativeBatch, Source
 
 _IN_MEMORY = ("pandas", "polars", "pyarrow", "jax", "jaxlib", "xarray")
 
 
-class Arrays:
+class Arrays(BuiltinDataset):
     """A sample is a row of each array: a tuple, a dict if they are named, or the bare row of a single one.
 
     Each is a NumPy array or memory map, a tensor, the path of a `.npy` file (which is mapped), or anything
@@ -50,7 +52,7 @@ class Arrays:
             raise ValueError(f"the arrays must have the same number of rows, but {found}")
         self._length = lengths[0]
         self._user_code = not all(
-            isinstance(c, np.ndarray | list | tuple | range) or is_tensor(c) or not runs_user_code(c)
+            isinstance(c, np.ndarray | list | tuple | range) or is_tensor(c) or not as_source(c).runs_user_code
             for c in self._columns
         )
         self._tensors = any(map(is_tensor, self._columns))
@@ -85,9 +87,14 @@ class Arrays:
     def _batch(self, indices: ArrayLike) -> Any:
         return self._batch_of(self._gather(indices), indices)
 
-    @property
-    def _gathering(self) -> tuple[Callable[[Any], tuple[Gather, Any]], Callable[[Any], Any]] | None:
-        return (lambda indices: (self._gather, indices), self._batch_of) if all(self._gathered) else None
+    def _as_source(self) -> Source:
+        source = DatasetSource(self, runs_user_code=self._user_code)
+        if all(self._gathered):
+            source.native_batch = NativeBatch(lambda indices: (self._gather, indices), self._batch_of)
+        return source
+
+    def _parts(self) -> list[object]:
+        return self._columns
 
     def _batch_of(self, rows: tuple[NDArray[Any], ...], indices: Any = None) -> Any:
         if self._direct:

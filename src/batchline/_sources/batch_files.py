@@ -15,18 +15,17 @@ from batchline._errors import EmptyError, FormatError, choice
 from batchline._formats.batch_file import read_layout
 from batchline._formats.file_rows import Field, FileRows
 from batchline._io.locations import local_only
+from batchline._sources.dataset import BuiltinDataset
 
 _NAME = re.compile(r"batch_([0-9]+)\.bin")
 
 
-class BatchFiles:
+class BatchFiles(BuiltinDataset):
     """The files `batch_<number>.bin` of a folder, in numeric order.
 
     A sample is one row, `(input, target)`, so a loader can use any batch size. With `whole`, it is one file's
     `(inputs, targets)`. Opening reads and checks the headers only.
     """
-
-    _user_code = False
 
     def __init__(self, folder: str | os.PathLike[str], whole: bool = False) -> None:
         self._paths = find_batch_files(os.path.abspath(local_only(folder)))

@@ -4,14 +4,15 @@ import inspect
 import operator
 import os
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
-from typing import Any
+from functools import partial
 
 from batchline._context.running import epoch, keyed, running
 from batchline._context.seeding import kept_globals, seed_globals
 from batchline._errors import EmptyError, choice, integer
 from batchline._native.core import mix, permute
+from batchline._types import Sample
 
 # Words that part these keys from others of the same seed. They decide which items a stored state resumes with.
 _ITEM, _SEEDS = 0x47454E49, 0x47454E53
@@ -37,10 +38,15 @@ class Generated:
     Worker threads leave the global generators alone.
     """
 
-    def __init__(self, make: Any, length: int, *, seed: int = 0, vary: bool = True) -> None:
+    def __init__(
+        self, make: Callable[[], Sample] | Iterable[Sample], length: int, *, seed: int = 0, vary: bool = True
+    ) -> None:
         self._seedable = callable(getattr(make, "seed", None)) and not inspect.isclass(make)
-        self._iterated = isinstance(make, Iterable) and self._seedable
-        if not (self._iterated or callable(make)):
+        if isinstance(make, Iterable) and self._seedable:
+            self._next: Callable[[], Sample] = partial(_next_item, make)
+        elif callable(make):
+            self._next = make
+        else:
             raise TypeError(
                 f"make must be a function, or an endless dataset with a seed(n) method, not {type(make).__name__}; "
                 "an iterable that cannot be seeded can go to DataLoader as a stream"
@@ -55,17 +61,17 @@ class Generated:
     def __len__(self) -> int:
         return self._length
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> Sample:
         return Generated.__getitems__(self, [index])[0]
 
-    def __getitems__(self, indices: Iterable[int]) -> list[Any]:
+    def __getitems__(self, indices: Iterable[int]) -> list[Sample]:
         if running.shares_globals:  # the globals are also the training loop's, which is running
             with _lock if self._seedable else nullcontext():
                 return [self._item(index, False) for index in indices]
         with _lock, kept_globals():
             return [self._item(index, True) for index in indices]
 
-    def _item(self, index: int, with_globals: bool) -> Any:
+    def _item(self, index: int, with_globals: bool) -> Sample:
         i = operator.index(index)
         if not -self._length <= i < self._length:
             raise IndexError(f"index {i} is out of range for {self._length} items")
@@ -78,14 +84,15 @@ class Generated:
             if self._seedable:
                 # A permutation, since 32-bit seeds that were hashed would repeat within about 80,000 items.
                 order = mix(self._seed, _SEEDS, pass_number, i >> 32)
-                self._make.seed(int(permute([i % 2**32], 2**32, order)[0]))
-            return self._next() if self._iterated else self._make()
-
-    def _next(self) -> Any:
-        try:
-            return next(self._make if isinstance(self._make, Iterator) else iter(self._make))
-        except StopIteration:
-            raise EmptyError(f"{type(self._make).__name__} gave no item after seed(n); it must be endless") from None
+                self._make.seed(int(permute([i % 2**32], 2**32, order)[0]))  # type: ignore[union-attr]
+            return self._next()
 
     def __repr__(self) -> str:
         return f"<Generated: {self._length} items of {getattr(self._make, '__name__', type(self._make).__name__)}>"
+
+
+def _next_item(endless: Iterable[Sample]) -> Sample:
+    try:
+        return next(endless if isinstance(endless, Iterator) else iter(endless))
+    except StopIteration:
+        raise EmptyError(f"{type(endless).__name__} gave no item after seed(n); it must be endless") from None

@@ -9,20 +9,19 @@ import numpy as np
 
 from batchline._errors import EmptyError, FormatError
 from batchline._io.locations import local_only
+from batchline._sources.dataset import BuiltinDataset
 from batchline._sources.packed import Packed
 
 # torchvision's list. A longer one would number the samples differently.
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
 
 
-class ImageFolder:
+class ImageFolder(BuiltinDataset):
     """The images under `root`, which has a folder for each class. A sample is (encoded bytes, class number).
 
     `classes` lists the folders' names and `targets` holds every sample's class number. Both are in torchvision's order.
     Files and folders whose names start with a dot are passed over.
     """
-
-    _user_code = False
 
     def __init__(self, root: str | os.PathLike[str]) -> None:
         self._root = os.path.abspath(local_only(root))

@@ -5,18 +5,19 @@ import operator
 import pickle
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from batchline._collate.tensors import is_plain_tensor
 from batchline._collate.tree import is_tensor
+from batchline._sources.dataset import BuiltinDataset
+from batchline._types import Sample
 
 _TEXT, _BYTES, _PICKLE = b"tbp"
 
 
-class Packed(Sequence[Any]):
+class Packed(BuiltinDataset, Sequence[Sample]):
     """A read-only list whose items are kept in one buffer.
 
     Reading an item of a plain list changes its reference count, so over an epoch each forked worker copies the whole
@@ -24,9 +25,7 @@ class Packed(Sequence[Any]):
     `items` is any iterable of strings, bytes or picklable objects.
     """
 
-    _user_code = False
-
-    def __init__(self, items: Iterable[Any]) -> None:
+    def __init__(self, items: Iterable[Sample]) -> None:
         if isinstance(items, str | bytes | Mapping):
             raise TypeError(f"Packed takes a list or another iterable of items, not one {type(items).__name__}")
         if hasattr(type(items), "columns"):
@@ -51,7 +50,7 @@ class Packed(Sequence[Any]):
     def __len__(self) -> int:
         return len(self._kinds)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: int | slice) -> Sample:
         if isinstance(index, slice):
             return [self[i] for i in range(*index.indices(len(self)))]
         i, length = operator.index(index), len(self._kinds)
@@ -60,7 +59,7 @@ class Packed(Sequence[Any]):
         i %= length
         return _decode(self._kinds[i], self._buffer[self._offsets[i] : self._offsets[i + 1]])
 
-    def __getitems__(self, indices: ArrayLike) -> list[Any]:
+    def __getitems__(self, indices: ArrayLike) -> list[Sample]:
         # NumPy looks up all the places at once, so their cache misses overlap.
         rows, offsets, buffer = np.asarray(indices, np.int64), np.frombuffer(self._offsets, np.int64), self._buffer
         kinds = np.frombuffer(self._kinds, np.uint8)[rows]
@@ -71,21 +70,21 @@ class Packed(Sequence[Any]):
         return f"<Packed: {len(self)} items in {len(self._buffer)} bytes>"
 
 
-def _decode(kind: int, data: bytes) -> Any:
+def _decode(kind: int, data: bytes) -> Sample:
     if kind == _TEXT:
         return data.decode("utf-8", "surrogatepass")
     return data if kind == _BYTES else pickle.loads(data)
 
 
 class _Pickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: Sample) -> Sample:
         # A row of a tensor is pickled with all the other rows, unless it is copied first.
         if is_tensor(value) and is_plain_tensor(value) and value.untyped_storage().nbytes() > value.nbytes:
             return value.clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         return NotImplemented
 
 
-def _pickled(item: Any, index: int) -> bytes:
+def _pickled(item: Sample, index: int) -> bytes:
     file = io.BytesIO()
     try:
         _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(item)

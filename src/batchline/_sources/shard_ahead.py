@@ -3,51 +3,40 @@
 import weakref
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
-from batchline._sources.protocol import parts
+from batchline._sources.layout import ChunkLayout, Groups
 from batchline._sources.shard_downloads import Downloads, Shard
 from batchline._sources.shard_files import ShardFiles
-from batchline._sources.views import Concat, Subset
 from batchline._types import Indices
 
 _STEPS_PER_ADVANCE = 16
 _MOST_STEPS = 2**15
 
 
-def shard_files(dataset: Any) -> ShardFiles | None:
-    """The files of a `Shards`, or of a subclass."""
-    files = getattr(dataset, "_files", None) if hasattr(type(dataset), "counts") else None
-    return files if isinstance(files, ShardFiles) else None
+class ShardLayout(ChunkLayout):
+    chunked = True
 
+    def __init__(self, files: ShardFiles) -> None:
+        self._files, self.cached = files, files.any_cached
 
-def uses_cache(dataset: Any) -> bool:
-    """Whether any shard in a dataset, also beneath our views, is remote or compressed."""
-    return any(files.any_cached for files in map(shard_files, parts(dataset)) if files)
+    def __len__(self) -> int:
+        return int(self._files.starts[-1])
 
+    def groups(self) -> Groups:
+        return Groups(self._files.counts, None)
 
-def look_ahead(dataset: Any, upcoming: Iterator[Any]) -> "LookAhead | None":
-    """For a pass whose steps read the index arrays in `upcoming`. `None` if there is nothing to fetch."""
-    return LookAhead(dataset, upcoming) if uses_cache(dataset) else None
-
-
-def _cached_shards(dataset: Any, indices: Indices) -> list[Shard]:
-    if isinstance(dataset, Subset):
-        return _cached_shards(dataset.dataset, dataset._inner(indices))
-    if isinstance(dataset, Concat):
-        return [shard for part, inner in dataset._group(indices)[0] for shard in _cached_shards(part, inner)]
-    if (files := shard_files(dataset)) is None:
-        return []
-    return [(files, number) for number in dict.fromkeys(files.numbers(indices).tolist()) if files.is_cached(number)]
+    def cached_chunks(self, indices: Indices) -> list[Shard]:
+        files = self._files
+        return [(files, number) for number in dict.fromkeys(files.numbers(indices).tolist()) if files.is_cached(number)]
 
 
 class LookAhead:
     """Follows a window of coming steps, about as long as the open shards will last. Only the consumer calls it."""
 
-    def __init__(self, dataset: Any, upcoming: Iterator[Any]) -> None:
-        self._dataset, self._upcoming = dataset, upcoming
+    def __init__(self, layout: ChunkLayout, upcoming: Iterator[Indices]) -> None:
+        self._layout, self._upcoming = layout, upcoming
         self._steps: deque[tuple[int, list[Shard]]] = deque()  # each with the number of samples before it
         self._uses: dict[Shard, deque[int]] = {}
         self._open: dict[Shard, int] = {}  # with its number of samples
@@ -91,9 +80,9 @@ class LookAhead:
         if (step := next(self._upcoming, None)) is None:
             return False
         indices = np.asarray(step, np.int64).reshape(-1)
-        length = len(self._dataset)
+        length = len(self._layout)
         # An index that is out of range is the reader's to report.
-        shards = _cached_shards(self._dataset, indices[(indices >= -length) & (indices < length)] % length)
+        shards = self._layout.cached_chunks(indices[(indices >= -length) & (indices < length)] % length)
         shards = list(dict.fromkeys(shards))
         for shard in shards:
             if shard not in self._uses:

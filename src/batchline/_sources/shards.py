@@ -16,12 +16,15 @@ from batchline._io.folders import cache_root
 from batchline._io.locations import is_pipe, redact
 from batchline._io.urls import Options, Urls, resolve
 from batchline._native.tar import Unreadable
+from batchline._sources.dataset import BuiltinDataset, DatasetSource
+from batchline._sources.protocol import Source
+from batchline._sources.shard_ahead import ShardLayout
 from batchline._sources.shard_batch import read_columns
 from batchline._sources.shard_files import ShardFiles
 from batchline._types import Indices
 
 
-class Shards:
+class Shards(BuiltinDataset):
     """The samples of WebDataset tar files, local or remote, in any order.
 
     `urls` is a path, list, glob, folder, brace pattern, `a::b` or JSON shard list. A sample is a dict, or the tuple of
@@ -111,6 +114,9 @@ class Shards:
             for key, column in zip(keys, columns, strict=True)
         ]
         return one_kind(dict(zip(keys, columns, strict=True)) if self._fields is None else tuple(columns))
+
+    def _as_source(self) -> Source:
+        return DatasetSource(self, self._describe, lambda: ShardLayout(self._files), self._user_code)
 
     def _checked(self, index: int) -> int:
         index = operator.index(index)

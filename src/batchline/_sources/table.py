@@ -9,9 +9,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from batchline._collate.default import collate_at
 from batchline._native.core import Gather
+from batchline._sources.dataset import BuiltinDataset
 
 
-class Table:
+class Table(BuiltinDataset):
     """A sample is a row, as a dict.
 
     `source` is a Parquet, Arrow or CSV file (or a folder, glob or list of them), an Arrow table, or a pandas or Polars
@@ -20,8 +21,6 @@ class Table:
 
     A null is NaN among floats, `None` among strings, and otherwise an error that names its column.
     """
-
-    _user_code = False
 
     def __init__(self, source: Any, columns: str | Iterable[Any] | Mapping[Any, Any] | None = None) -> None:
         # Imported here, so that merely naming the class does not need Arrow.

@@ -11,17 +11,16 @@ from batchline._errors import EmptyError, FormatError, integer
 from batchline._formats.file_rows import Field, FileRows
 from batchline._formats.find_files import Paths, find_files
 from batchline._formats.token_file import inspect_tokens
+from batchline._sources.dataset import BuiltinDataset
 
 
-class Tokens:
+class Tokens(BuiltinDataset):
     """Windows of `length` tokens, as `int64`, that start every `stride` tokens (by default, every `length`).
 
     `paths` is a file, a folder, a glob or a list. The tokens' type comes from a `.npy` header, llm.c's header or
     Megatron's `.idx` file; else it is `dtype`, else `uint16`. No window spans two files, and a file's last tokens are
     left out if they do not fill one.
     """
-
-    _user_code = False
 
     def __init__(self, paths: Paths, length: int, dtype: DTypeLike | None = None, *, stride: int | None = None) -> None:
         self._length = length = integer("length", length, 1)

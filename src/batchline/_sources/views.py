@@ -1,11 +1,14 @@
-"""Parts of a dataset, and datasets end to end."""
+"""Parts of a dataset, and datasets end to end.
+
+A view offers a batch method only where its parts have it: `rng()` is keyed by the batch in those.
+"""
 
 import bisect
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,48 +16,26 @@ from numpy.typing import ArrayLike
 from batchline._collate.merge import merge
 from batchline._errors import integer
 from batchline._native.core import mix, permute
-from batchline._sources.adapt import as_source, is_indexed
-from batchline._sources.protocol import batch_method, describe, gathering, runs_user_code
-from batchline._types import Indices
+from batchline._sources.adapt import as_dataset
+from batchline._sources.dataset import BuiltinDataset, Dataset, as_source, is_indexed
+from batchline._sources.layout import ChunkLayout, ConcatLayout, SubsetLayout, Unchunked, split_by_part
+from batchline._sources.protocol import NativeBatch, ReadBatch, ReadSamples, Source, describe_index
+from batchline._types import Batch, Indices, Sample
 
 _SPLIT = 0x73706C6974  # keeps a split unrelated to a loader's shuffle under the same seed
 
 
-def _part(data: Any) -> Any:
-    source = as_source(data)
-    if not is_indexed(source):
+def _part(data: object) -> Dataset:
+    if not is_indexed(dataset := as_dataset(data)):
         raise TypeError(f"expected a dataset with __len__ and __getitem__, not {type(data).__name__}")
-    return source
+    return dataset
 
 
-class _View:
-    """Offers a batch method only where the parts have it: `rng()` is keyed by the batch in those."""
-
-    _parts: tuple[Any, ...]
-    _batch: Callable[[Any], Any]
-    _items: Callable[[Any], Any]
-
-    @property
-    def _user_code(self) -> bool:
-        return any(map(runs_user_code, self._parts))
-
-    @property
-    def __getbatch__(self) -> Callable[[Any], Any] | None:
-        return self._batch if all(batch_method(part, "__getbatch__") for part in self._parts) else None
-
-    @property
-    def __getitems__(self) -> Callable[[Any], Any] | None:
-        return self._items if all(batch_method(part, "__getitems__") for part in self._parts) else None
-
-
-class Subset(_View):
+class Subset(BuiltinDataset):
     """The samples of `dataset` at `indices`, or where a mask of booleans is true."""
 
-    __getbatch__, __getitems__ = _View.__getbatch__, _View.__getitems__
-
-    def __init__(self, dataset: Any, indices: ArrayLike) -> None:
+    def __init__(self, dataset: object, indices: ArrayLike) -> None:
         self.dataset = _part(dataset)
-        self._parts = (self.dataset,)
         length = len(self.dataset)
         given = (
             np.arange(indices.start, indices.stop, indices.step) if isinstance(indices, range) else np.array(indices)
@@ -73,87 +54,134 @@ class Subset(_View):
     def __len__(self) -> int:
         return len(self.indices)
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> Sample:
         return self.dataset[int(self.indices[operator.index(index)])]
 
-    def _batch(self, indices: ArrayLike) -> Any:
-        return self.dataset.__getbatch__(self._inner(indices))
-
-    def _items(self, indices: ArrayLike) -> Any:
-        return self.dataset.__getitems__(self._inner(indices).tolist())
+    @property
+    def __getbatch__(self) -> ReadBatch | None:
+        return self._as_source().read_batch
 
     @property
-    def _gathering(self) -> Any:
-        if (whole := gathering(self.dataset)) is None:
-            return None
-        return lambda indices: whole[0](self._inner(indices)), whole[1]
+    def __getitems__(self) -> ReadSamples | None:
+        return self._as_source().read_samples
 
-    def _inner(self, indices: ArrayLike) -> Indices:
-        return self.indices.take(indices)  # type: ignore[arg-type]
+    def _as_source(self) -> Source:
+        return _SubsetSource(self)
 
-    def _describe(self, index: int) -> str:
-        return f"the whole dataset's {describe(self.dataset, int(self.indices[index]))}"
+    def _parts(self) -> list[Dataset]:
+        return [self.dataset]
 
 
-class Concat(_View):
+class _SubsetSource(Source):
+    """Asks the subset for its indices at each use, since users may replace them between epochs."""
+
+    def __init__(self, subset: Subset) -> None:
+        whole = as_source(subset.dataset)
+        self._subset, self._whole, self.runs_user_code = subset, whole, whole.runs_user_code
+        if read_samples := whole.read_samples:
+            self.read_samples = lambda indices: read_samples(subset.indices.take(indices).tolist())
+        if read_batch := whole.read_batch:
+            self.read_batch = lambda indices: read_batch(subset.indices.take(indices))
+        if native := whole.native_batch:
+            self.native_batch = NativeBatch(lambda indices: native.prepare(subset.indices.take(indices)), native.finish)
+
+    def __len__(self) -> int:
+        return len(self._subset)
+
+    def read(self, index: int, /) -> Sample:
+        return self._whole.read(int(self._subset.indices[operator.index(index)]))
+
+    def describe(self, index: int, /) -> str:
+        return f"the whole dataset's {describe_index(self._whole, int(self._subset.indices[index]))}"
+
+    def layout(self) -> ChunkLayout:
+        return SubsetLayout(_layout_of(self._whole), self._subset.indices)
+
+
+class Concat(BuiltinDataset):
     """Several datasets, one after another. `sizes` has their lengths."""
 
-    __getbatch__, __getitems__ = _View.__getbatch__, _View.__getitems__
-
-    def __init__(self, *datasets: Any) -> None:
+    def __init__(self, *datasets: object) -> None:
         if len(datasets) == 1 and isinstance(datasets[0], list):  # as PyTorch spells it; one dataset needs no Concat
             datasets = tuple(datasets[0])
         if not datasets:
             raise TypeError("Concat needs at least one dataset")
-        self.datasets = self._parts = tuple(map(_part, datasets))
+        self.datasets = tuple(map(_part, datasets))
         self.sizes = tuple(map(len, self.datasets))
         self._starts = [0, *accumulate(self.sizes)]
-        self._start_array = np.array(self._starts, np.int64)
 
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def __getitem__(self, index: int) -> Any:
-        part, inner = self._locate(index)
+    def __getitem__(self, index: int) -> Sample:
+        part, inner = _locate(self._starts, index)
         return self.datasets[part][inner]
 
-    def _locate(self, index: int) -> tuple[int, int]:
-        index, length = operator.index(index), len(self)
-        if not -length <= index < length:
-            raise IndexError(f"index {index} is out of range for a length of {length}")
-        part = bisect.bisect_right(self._starts, index % length) - 1
-        return part, index % length - self._starts[part]
+    @property
+    def __getbatch__(self) -> ReadBatch | None:
+        return self._as_source().read_batch
 
-    def _group(self, indices: ArrayLike) -> tuple[list[tuple[Any, Indices]], Indices]:
-        """Each part with its own indices, and where each of `indices` is among those laid end to end."""
-        wanted = np.asarray(indices, np.int64)
-        owners = self._start_array.searchsorted(wanted, "right") - 1
-        if (outside := (owners < 0) | (owners >= len(self.datasets))).any():
-            raise IndexError(f"index {wanted[outside][0]} is out of range for a length of {len(self)}")
-        order = owners.argsort(kind="stable")
-        owners = owners[order]
-        inner = wanted[order] - self._start_array[owners]
-        cuts = [0, *(np.flatnonzero(owners[1:] != owners[:-1]) + 1).tolist(), len(owners)]
-        places = np.empty_like(order)
-        places[order] = np.arange(len(order))
-        return [(self.datasets[owners[a]], inner[a:b]) for a, b in pairwise(cuts) if a < b], places
+    @property
+    def __getitems__(self) -> ReadSamples | None:
+        return self._as_source().read_samples
 
-    def _batch(self, indices: ArrayLike) -> Any:
-        groups, places = self._group(indices)
-        batches = [part.__getbatch__(inner) for part, inner in groups]
-        return batches[0] if len(batches) == 1 else merge(batches, [len(inner) for _, inner in groups], places)
+    def _as_source(self) -> Source:
+        return _ConcatSource(list(map(as_source, self.datasets)), self._starts)
 
-    def _items(self, indices: ArrayLike) -> list[Any]:
-        groups, places = self._group(indices)
-        samples = [sample for part, inner in groups for sample in part.__getitems__(inner.tolist())]
-        return [samples[place] for place in places.tolist()]
-
-    def _describe(self, index: int) -> str:
-        part, inner = self._locate(index)
-        return f"part {part}, {describe(self.datasets[part], inner)}"
+    def _parts(self) -> tuple[Dataset, ...]:
+        return self.datasets
 
 
-def random_split(dataset: Any, fractions: Sequence[float], seed: int = 0) -> list[Subset]:
+class _ConcatSource(Source):
+    def __init__(self, parts: list[Source], starts: list[int]) -> None:
+        self._parts, self._starts = parts, starts
+        self.runs_user_code = any(part.runs_user_code for part in parts)
+        if len(samples := [part.read_samples for part in parts if part.read_samples]) == len(parts):
+            self.read_samples = partial(_joined_samples, samples, np.array(starts))
+        if len(batches := [part.read_batch for part in parts if part.read_batch]) == len(parts):
+            self.read_batch = partial(_joined_batch, batches, np.array(starts))
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def read(self, index: int, /) -> Sample:
+        part, inner = _locate(self._starts, index)
+        return self._parts[part].read(inner)
+
+    def describe(self, index: int, /) -> str:
+        part, inner = _locate(self._starts, index)
+        return f"part {part}, {describe_index(self._parts[part], inner)}"
+
+    def layout(self) -> ChunkLayout:
+        return ConcatLayout(list(map(_layout_of, self._parts)), np.array(self._starts))
+
+
+def _layout_of(source: Source) -> ChunkLayout:
+    return Unchunked(source) if (layout := source.layout()) is None else layout
+
+
+def _locate(starts: list[int], index: int) -> tuple[int, int]:
+    """The part that holds an index, and the index within that part."""
+    index, length = operator.index(index), starts[-1]
+    if not -length <= index < length:
+        raise IndexError(f"index {index} is out of range for a length of {length}")
+    part = bisect.bisect_right(starts, index % length) - 1
+    return part, index % length - starts[part]
+
+
+def _joined_samples(readers: list[ReadSamples], starts: Indices, indices: list[int]) -> list[Sample]:
+    groups, places = split_by_part(starts, indices)
+    samples = [sample for part, inner in groups for sample in readers[part](inner.tolist())]
+    return [samples[place] for place in places.tolist()]
+
+
+def _joined_batch(readers: list[ReadBatch], starts: Indices, indices: Indices) -> Batch:
+    groups, places = split_by_part(starts, indices)
+    batches = [readers[part](inner) for part, inner in groups]
+    return batches[0] if len(batches) == 1 else merge(batches, [len(inner) for _, inner in groups], places)
+
+
+def random_split(dataset: object, fractions: Sequence[float], seed: int = 0) -> list[Subset]:
     """Split a dataset at random into `Subset`s, by fractions that sum to 1 or by counts that sum to its length.
 
     Each keeps the dataset's own order.

@@ -9,7 +9,8 @@ from torch.utils.data._utils.pin_memory import pin_memory
 from batchline._errors import StateError, integer
 from batchline._loader.loader import DataLoader
 from batchline._loader.state import parse
-from batchline._sources.adapt import as_source
+from batchline._sources.adapt import as_dataset
+from batchline._sources.dataset import BuiltinDataset
 from batchline.torch._place import epoch_sampler, sampler_epoch
 from batchline.torch._rows import rows_of
 from batchline.torch._stacking import quickened
@@ -135,7 +136,7 @@ def _inner_loader(loader: Any, own_sampler: bool) -> DataLoader:
     native = loader.batch_sampler is not None and loader.worker_init_fn is None and rows_of(dataset, loader.collate_fn)
     if native:
         dataset = _Gathered(dataset, loader.collate_fn)
-    elif not isinstance(dataset, IterableDataset) and as_source(dataset) is not dataset:
+    elif not isinstance(dataset, IterableDataset) and as_dataset(dataset) is not dataset:
         dataset = _AsGiven(dataset)
     return DataLoader(
         dataset,
@@ -168,9 +169,7 @@ class _AsGiven:
         return self._dataset[index]
 
 
-class _Gathered(_AsGiven):
-    _user_code = False
-
+class _Gathered(_AsGiven, BuiltinDataset):
     def __init__(self, dataset: Any, collate_fn: Any) -> None:
         super().__init__(dataset)
         self._collate_fn = collate_fn

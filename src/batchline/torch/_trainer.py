@@ -13,7 +13,8 @@ from batchline._collate.tensors import to_tensor
 from batchline._errors import StateError
 from batchline._loader.loader import DataLoader
 from batchline._loader.state import plain
-from batchline._sources.adapt import as_source, is_indexed
+from batchline._sources.adapt import as_dataset
+from batchline._sources.dataset import is_indexed
 from batchline.torch._place import length_of
 
 if TYPE_CHECKING:
@@ -105,7 +106,7 @@ class TrainerMixin(_Base):
 
     def _order_options(self, dataset: Any) -> dict[str, Any]:
         """Trainer's choice of order, which leaves the split over ranks to the loader."""
-        if not is_indexed(as_source(dataset)):
+        if not is_indexed(as_dataset(dataset)):
             return {"presplit": False} if isinstance(dataset, data.IterableDataset) else {}
         sampler = self._get_train_sampler(dataset)
         if sampler is None or type(sampler) is data.SequentialSampler:

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from batchline._errors import EmptyError
 from batchline._loader.loader import DataLoader
-from batchline._sources.adapt import as_source, is_indexed
+from batchline._sources.adapt import as_dataset
+from batchline._sources.dataset import is_indexed
 from batchline._sources.views import Subset
 
 Floats: TypeAlias = NDArray[np.floating[Any]]
@@ -101,7 +102,7 @@ def _reader(data: Any) -> tuple[int, Callable[[Selection], Any]]:
         if not data.ndim:
             raise ValueError(f"expected rows of numbers, but x is the single value {data!r}")
         return len(data), data.__getitem__
-    source = as_source(data) if isinstance(data, str | os.PathLike) or hasattr(data, "__getitem__") else data
+    source = as_dataset(data) if isinstance(data, str | os.PathLike) or hasattr(data, "__getitem__") else data
     if not is_indexed(source):
         raise TypeError(
             "x is read several times, so it must be an array, a DataFrame, a tensor or a dataset with __len__ and "
