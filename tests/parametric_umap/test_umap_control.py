@@ -29,7 +29,7 @@ def test_the_callback_follows_the_fit():
     assert records[-1].best_loss == model.best_loss_ and 0 < records[0].elapsed < records[-1].elapsed
 
 
-def test_the_loss_is_judged_on_fixed_edges():
+def test_the_loss_is_evaluated_on_fixed_edges():
     losses = quick(learning_rate=1e-30).fit(X).loss_history_
     assert len(losses) == 21 and len(set(losses)) == 1
 

@@ -14,13 +14,13 @@ from umap_cases import blobs, one_thread  # noqa: F401
 from batchline.umap import _neighbors
 from batchline.umap._features import Projection
 from batchline.umap._graph import fuzzy_graph, kernel
-from batchline.umap._rows import Rows
+from batchline.umap._rows import InputRows
 
 METRICS = [("euclidean", 2), ("cosine", 2), ("cityblock", 1), ("minkowski", 3), ("chebyshev", np.inf)]
 
 
 def neighbors_of(x, count=9, metric="euclidean", p=2):
-    rows = Rows(x)
+    rows = InputRows(x)
     projection, _ = Projection.learn(rows, None, metric == "cosine", np.random.default_rng(0))
     scores = projection.scores(rows, slice(0, len(rows)), None)
     found, distances = _neighbors.nearest(_neighbors.Space(rows, None, projection, p), scores, count, 0, lambda: None)

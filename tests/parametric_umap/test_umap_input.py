@@ -106,7 +106,7 @@ def test_normalize_is_learned_in_fit_and_safe_for_constant_columns(monkeypatch):
 
     monkeypatch.setattr(_rows, "_PIECE_VALUES", 14 * 64)
     data, new = stretched(X), stretched(NEW)
-    scaling = _features.Scaling.learn(_rows.Rows(data))
+    scaling = _features.Scaling.learn(_rows.InputRows(data))
     np.testing.assert_allclose(scaling.mean, data.mean(axis=0))
     np.testing.assert_allclose(scaling.deviation, [*data.std(axis=0)[:-1], 1])
     model = quick(normalize=True).fit(data)

@@ -17,7 +17,7 @@ from batchline._cli.output import explain
 from batchline._cli.source import Source
 from batchline._collate.fieldwise import as_transform
 from batchline._errors import FormatError, Skip
-from batchline._formats.batch_file import Tensor
+from batchline._formats.batch_file import ArrayLayout
 from batchline._formats.codecs import PICKLES, Decoder, parse_fields, pick
 from batchline._formats.images import decode_image
 from batchline._formats.tar.stream import read_samples
@@ -252,7 +252,7 @@ class FileCheck:
     source: Source
     rules: Rules
     path: str
-    layout: tuple[Tensor, Tensor] | None = None
+    layout: tuple[ArrayLayout, ArrayLayout] | None = None
     size: int = 1
 
     def run(self) -> Findings:

@@ -5,12 +5,17 @@ import io
 import math
 import struct
 import zipfile
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
+
+if TYPE_CHECKING:
+    import torch
 
 MOST_EXPANDED = 2**30
+NPY_MAGIC = b"\x93NUMPY"
 _MOST_NPY_HEADER = 10_000  # NumPy's own limit
 _TEN_MAGIC = b"~TenBin~"
 _TEN_TYPES = ("f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8")
@@ -19,50 +24,67 @@ _TEN_TYPES = ("f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8")
 class NpyLayout(NamedTuple):
     header: bytes
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    dtype: np.dtype
     fortran: bool
     size: int
 
+    def check_size(self, found: int) -> None:
+        if found != self.size:
+            cause = "it is cut short" if found < self.size else "its header is damaged, or more was written after it"
+            raise ValueError(
+                f"an array of shape {self.shape} and type {self.dtype} needs {self.size} bytes, found {found}: {cause}"
+            )
+
 
 def npy_layout(data: bytes) -> NpyLayout:
-    if not data.startswith(b"\x93NUMPY") or len(data) < 12:
+    if not data.startswith(NPY_MAGIC) or len(data) < 12:
         raise ValueError(f"expected a NumPy array, found {len(data)} bytes that start with {data[:12]!r}")
+    if not 1 <= data[6] <= 3 or data[7]:
+        raise ValueError(f"version {data[6]}.{data[7]} of the npy format is not known")
     start = 10 if data[6] == 1 else 12
     length = int.from_bytes(data[8:start], "little")
     if length > _MOST_NPY_HEADER:
         raise ValueError(f"the array's header has {length} bytes; the limit is {_MOST_NPY_HEADER}")
+    if len(data) < start + length:
+        raise ValueError(f"the array is cut short at byte {len(data)}, in its header")
     return _parse_npy_header(data[: start + length])
+
+
+def read_npy_layout(file: BinaryIO) -> NpyLayout:
+    file.seek(0)
+    return npy_layout(file.read(12 + _MOST_NPY_HEADER))
 
 
 @functools.lru_cache(4096)
 def _parse_npy_header(header: bytes) -> NpyLayout:
     version = header[6], header[7]
-    if version not in ((1, 0), (2, 0), (3, 0)):
-        raise ValueError(f"version {version[0]}.{version[1]} of the npy format is not known")
     text = header[8:]
     if version == (3, 0):  # version 2 but for UTF-8 in the names of fields, and with no public reader
         escaped = text[4:].decode().encode("ascii", "backslashreplace")
         text = struct.pack("<I", len(escaped)) + escaped
     read = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
-    shape, fortran, dtype = read(io.BytesIO(text))
+    try:
+        shape, fortran, dtype = read(io.BytesIO(text))
+    except Exception as error:  # the header is Python source, and its parser raises many kinds
+        raise ValueError(f"the array's header is damaged: {error!s:.200}") from None
     if min(shape, default=0) < 0 or dtype.shape or (not dtype.itemsize and math.prod(shape) > MOST_EXPANDED):
         raise ValueError(f"an array cannot have shape {shape} and type {dtype}")
     return NpyLayout(header, shape, dtype, fortran, len(header) + math.prod(shape) * dtype.itemsize)
 
 
-def decode_npy(data: bytes, allow_pickle: bool = False) -> NDArray[Any]:
-    header, shape, dtype, fortran, size = npy_layout(data)
+def decode_npy(data: bytes, allow_pickle: bool = False) -> np.ndarray:
+    header, shape, dtype, fortran, size = layout = npy_layout(data)
     if dtype.hasobject:
         if not allow_pickle:
             raise ValueError("an array of objects is a pickle, which can run any code; it needs allow_pickle=True")
         return np.lib.format.read_array(io.BytesIO(data), allow_pickle=True)
-    if len(data) < size:
-        raise ValueError(f"an array of shape {shape} and type {dtype} needs {size} bytes, found {len(data)}")
+    if len(data) != size:
+        layout.check_size(len(data))
     return np.ndarray(shape, dtype, data, len(header), None, "F" if fortran else "C").copy("K")
 
 
-def decode_npz(data: bytes, allow_pickle: bool = False) -> dict[str, Any]:
-    arrays = {}
+def decode_npz(data: bytes, allow_pickle: bool = False) -> dict[str, np.ndarray | bytes]:
+    arrays: dict[str, np.ndarray | bytes] = {}
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         members = archive.infolist()
         if (size := sum(member.file_size for member in members)) > max(MOST_EXPANDED, len(data)):
@@ -77,7 +99,7 @@ def decode_npz(data: bytes, allow_pickle: bool = False) -> dict[str, Any]:
     return arrays
 
 
-def decode_ten(data: bytes) -> list[NDArray[Any]]:
+def decode_ten(data: bytes) -> list[np.ndarray]:
     arrays = []
     order = ">" if data[8:12] == bytes(4) else "<"  # a header's length is small, and never 0
     offset = 0
@@ -107,7 +129,7 @@ def _ten_chunk(data: bytes, offset: int, order: str) -> tuple[memoryview, int]:
     return memoryview(data)[start : start + length], start + -(-length // 64) * 64
 
 
-def encode_ten(value: Any) -> bytes:
+def encode_ten(value: ArrayLike) -> bytes:
     chunks = []
     for item in value if isinstance(value, list | tuple) else [value]:
         array = np.asarray(item)
@@ -119,15 +141,23 @@ def encode_ten(value: Any) -> bytes:
     return b"".join(_TEN_MAGIC + struct.pack("<q", len(chunk)) + chunk + bytes(-len(chunk) % 64) for chunk in chunks)
 
 
-def encode_npy(value: Any) -> bytes:
+def encode_npy(value: ArrayLike) -> bytes:
     file = io.BytesIO()
     np.lib.format.write_array(file, np.asarray(value), allow_pickle=False)
     return file.getvalue()
 
 
-def encode_npz(arrays: dict[str, Any]) -> bytes:
+def encode_npz(arrays: Mapping[str, ArrayLike]) -> bytes:
+    if not isinstance(arrays, Mapping):
+        raise TypeError(f"it takes a dict of arrays by name, not a {type(arrays).__name__}; store one array as .npy")
     file = io.BytesIO()
     with zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             archive.writestr(zipfile.ZipInfo(f"{name}.npy"), encode_npy(array), zipfile.ZIP_DEFLATED)  # with no date
     return file.getvalue()
+
+
+def tensor_to_numpy(tensor: "torch.Tensor") -> np.ndarray:
+    """From any device. Floats narrower than `float32` are widened, since NumPy lacks most of them."""
+    tensor = tensor.detach().cpu()
+    return (tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor).numpy()

@@ -3,20 +3,22 @@
 import math
 import os
 import struct
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from batchline._errors import FormatError
+from batchline._formats.arrays import tensor_to_numpy
 from batchline._io.atomic import new_file
 from batchline._io.locations import local_only
+from batchline._types import Batch
 
 MOST_AXES = 31  # NumPy 1 allows 32, and a batch of whole files adds one
 _LARGEST_EXACT = 2**24
 
 
-class Tensor(NamedTuple):
+class ArrayLayout(NamedTuple):
     shape: tuple[int, ...]
     offset: int  # of the values
 
@@ -25,7 +27,7 @@ class Tensor(NamedTuple):
         return self.offset + 4 * math.prod(self.shape)
 
 
-def read_layout(path: str) -> tuple[Tensor, Tensor]:
+def read_layout(path: str) -> tuple[ArrayLayout, ArrayLayout]:
     """Where a file's inputs and targets are. Reads only their headers, and checks them against the file's size."""
     with open(path, "rb", buffering=0) as file:
         size = os.fstat(file.fileno()).st_size
@@ -40,7 +42,7 @@ def read_layout(path: str) -> tuple[Tensor, Tensor]:
     return inputs, targets
 
 
-def _read_header(descriptor: int, start: int, size: int, name: str) -> Tensor:
+def _read_header(descriptor: int, start: int, size: int, name: str) -> ArrayLayout:
     head = os.pread(descriptor, 4 + 4 * MOST_AXES, start)
     if len(head) < 4:
         raise ValueError(f"it is cut short at byte {size}, before the rank of the {name}")
@@ -51,7 +53,7 @@ def _read_header(descriptor: int, start: int, size: int, name: str) -> Tensor:
         raise ValueError(f"the {name} claim {rank} axes at byte {start}, and at most {MOST_AXES} are allowed{hint}")
     if len(head) < 4 + 4 * rank:
         raise ValueError(f"it is cut short at byte {size}, in the sizes of the {name}")
-    tensor = Tensor(struct.unpack_from(f"<{rank}I", head, 4), start + 4 + 4 * rank)
+    tensor = ArrayLayout(struct.unpack_from(f"<{rank}I", head, 4), start + 4 + 4 * rank)
     if tensor.end > size:
         raise ValueError(
             f"{name} of shape {tensor.shape} would end at byte {tensor.end}, but the file has {size} bytes: "
@@ -73,7 +75,7 @@ def _check_pair(inputs: tuple[int, ...], targets: tuple[int, ...]) -> None:
         raise ValueError(f"the inputs have the shape {inputs}, so their rows hold no values")
 
 
-def write_batch_file(path: str | os.PathLike[str], inputs: Any, targets: Any) -> None:
+def write_batch_file(path: str | os.PathLike[str], inputs: Batch, targets: Batch) -> None:
     """Write one batch file, which appears whole or not at all.
 
     `inputs` and `targets` are arrays, tensors or nested lists with equally many rows. They are stored as `float32`.
@@ -91,10 +93,9 @@ def write_batch_file(path: str | os.PathLike[str], inputs: Any, targets: Any) ->
             file.write(tensor.reshape(-1).data)
 
 
-def _as_float32(values: Any, name: str) -> NDArray[np.float32]:
-    if hasattr(values, "detach"):  # a torch tensor: on any device, and perhaps of a float type that NumPy lacks
-        values = values.detach().cpu()
-        values = values.float() if values.is_floating_point() and values.element_size() < 4 else values
+def _as_float32(values: Batch, name: str) -> NDArray[np.float32]:
+    if hasattr(values, "detach"):
+        values = tensor_to_numpy(values)
     if np.ma.is_masked(values):
         raise ValueError(f"the {name} have masked values, which a batch file cannot mark; fill them first")
     array = np.asarray(values)
@@ -112,7 +113,7 @@ def _as_float32(values: Any, name: str) -> NDArray[np.float32]:
     return result
 
 
-def _refuse(array: NDArray[Any], wrong: NDArray[np.bool_], name: str, why: str) -> None:
+def _refuse(array: np.ndarray, wrong: NDArray[np.bool_], name: str, why: str) -> None:
     if wrong.any():
         place = [int(i) for i in np.unravel_index(wrong.argmax(), array.shape)]
         raise ValueError(f"{name}{place} is {array[tuple(place)]}, and {why}")

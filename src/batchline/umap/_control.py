@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 from tqdm import tqdm
@@ -21,6 +21,14 @@ class Progress(NamedTuple):
     loss: float
     best_loss: float
     elapsed: float
+
+
+@runtime_checkable
+class _Event(Protocol):
+    """Of `threading` or of `multiprocessing`."""
+
+    def is_set(self) -> bool: ...
+    def wait(self, timeout: float) -> bool: ...
 
 
 class Stop(Exception):
@@ -40,12 +48,12 @@ class Control:
     ) -> None:
         if callback is not None and not callable(callback):
             raise TypeError(f"callback must be a function, not {callback!r}")
-        if cancel is not None and not (hasattr(cancel, "is_set") and hasattr(cancel, "wait")):
+        if cancel is not None and not isinstance(cancel, _Event):
             raise TypeError(f"cancel must be a threading.Event, not {cancel!r}")
         self.step, self.max_steps = 0, max_steps
         self.losses: list[float] = []
         self.best_loss = math.inf
-        self.judged_step = -1
+        self.evaluated_step = -1
         self._limits, self._callback, self._cancel = limits, callback, cancel or threading.Event()
         self._interval = max(1, min(max_steps // 20, 100, limits.patience or 100))
         self._best_weights: dict[str, torch.Tensor] | None = None
@@ -75,7 +83,7 @@ class Control:
         self.check()
 
     def after_step(self, loss: float) -> bool:
-        """Count a step, and say whether it is time to judge the weights."""
+        """Count a step, and say whether it is time to evaluate the weights."""
         self.step += 1
         if self._bar is not None:
             self._bar.update()
@@ -90,7 +98,7 @@ class Control:
         if loss < self.best_loss:
             weights = {name: value.clone() for name, value in encoder.state_dict().items()}
             self._best_weights, self.best_loss, self._waiting_since = weights, loss, self.step
-        self.judged_step = self.step
+        self.evaluated_step = self.step
         self.losses.append(loss)
         if self._bar is not None:
             self._bar.set_postfix(loss=f"{loss:.4f}", best=f"{self.best_loss:.4f}", refresh=False)
@@ -106,6 +114,6 @@ class Control:
         return self._limits.patience is not None and self.step - self._waiting_since >= self._limits.patience
 
     def restore(self, encoder: torch.nn.Module) -> None:
-        """Put back the best weights, if any were judged."""
+        """Put back the best weights, if any were evaluated."""
         if self._best_weights is not None:
             encoder.load_state_dict(self._best_weights)

@@ -6,19 +6,22 @@ import numbers
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from batchline._errors import FormatError
+from batchline._io.locations import local_only
+from batchline._types import Batch
 from batchline.umap import _fitting, _store
 from batchline.umap._control import Control, Progress
 from batchline.umap._model import Fitted
 from batchline.umap._network import full_precision
-from batchline.umap._rows import Float32s, Rows
+from batchline.umap._rows import Float32s, InputRows
 from batchline.umap._settings import Settings, checked_device, checked_encoder, generator
 
 
@@ -110,8 +113,8 @@ class ParametricUMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
 
     def fit(
         self,
-        X: Any,
-        y: Any = None,
+        X: Batch,
+        y: Batch = None,
         *,
         callback: Callable[[Progress], object] | None = None,
         cancel: threading.Event | None = None,
@@ -119,34 +122,32 @@ class ParametricUMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         """Train on the rows of `X`; `y` is not used.
 
         `callback` gets a record with `step`, `max_steps`, `loss`, `best_loss` and `elapsed` whenever the loss is
-        judged. Setting `cancel`, like Ctrl-C, ends the fit early with the best weights so far.
+        evaluated. Setting `cancel`, like Ctrl-C, ends the fit early with the best weights so far.
         """
         settings, rng = Settings.of(self.get_params(deep=False)), generator(self.random_state)
-        rows = Rows(X)
-        # Column names are noted on a stand-in, so that a fit that fails leaves this model as it was.
+        rows = InputRows(X)
+        # Column names are noted on another model, so that a fit that fails leaves this model as it was.
         named = ParametricUMAP()
-        if hasattr(X, "columns") and rows.names is None:
+        if rows.is_frame and rows.names is None:
             validate_data(named, X, skip_check_array=True)
         control = Control(settings.limits, settings.steps_for(len(rows)), callback, cancel, bool(self.verbose))
         with contextlib.closing(control), full_precision(settings.device):
             fitted = _fitting.fit(rows, settings, control, rng)
-        return self._adopt(fitted, getattr(named, "feature_names_in_", rows.names))
+        return self._adopt(fitted, named._names or rows.names)
 
-    def fit_transform(self, X: Any, y: Any = None, **fit_params: Any) -> Float32s:
+    def fit_transform(self, X: Batch, y: Batch = None, **fit_params: Batch) -> Float32s:
         """`fit`, and then a copy of `embedding_`, which is what `transform(X)` gives."""
         return self.fit(X, y, **fit_params).embedding_.copy()
 
-    def transform(self, X: Any) -> Float32s:
+    def transform(self, X: Batch) -> Float32s:
         """The points of the rows of `X`: `float32`, of shape (rows, n_components)."""
         check_is_fitted(self)
-        model, rows = self._model, Rows(X)
+        model, rows = self._model, InputRows(X)
         if rows.names is not None:
-            if (known := list(getattr(self, "feature_names_in_", rows.names))) != rows.names:
+            if (known := self._names or rows.names) != rows.names:
                 raise ValueError(f"X has the columns {rows.names}, but the model was fitted on {known}, in that order")
-        elif hasattr(X, "columns") or hasattr(self, "feature_names_in_"):
-            validate_data(
-                self, X if hasattr(X, "columns") else np.empty((0, rows.width)), skip_check_array=True, reset=False
-            )
+        elif rows.is_frame or self._names is not None:
+            validate_data(self, X if rows.is_frame else np.empty((0, rows.width)), skip_check_array=True, reset=False)
         if rows.width != self.n_features_in_:
             raise ValueError(
                 f"X has {rows.width} features, but ParametricUMAP is expecting {self.n_features_in_} features as input"
@@ -165,9 +166,8 @@ class ParametricUMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         del parameters["encoder"], parameters["device"]
         if not isinstance(self.random_state, numbers.Integral):
             parameters["random_state"] = None
-        names = getattr(self, "feature_names_in_", None)
         fitted = Fitted(self._model, self.embedding_, self.loss_history_, self.stop_reason_)
-        _store.write(os.path.expanduser(os.fsdecode(path)), fitted, parameters, None if names is None else list(names))
+        _store.write(local_only(path), fitted, parameters, self._names)
 
     @classmethod
     def load(
@@ -175,14 +175,14 @@ class ParametricUMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
     ) -> Self:
         """Read what `save` wrote. A model of your own network needs an `encoder` of the same shape, which is copied."""
         place = checked_device(device)
-        fitted, parameters, names = _store.read(os.path.expanduser(os.fsdecode(path)), checked_encoder(encoder))
+        fitted, parameters, names = _store.read(local_only(path), checked_encoder(encoder))
         if unknown := sorted(parameters.keys() - set(cls._get_param_names())):
             raise FormatError(f"{path} has the parameters {unknown}: it is from a newer batchline, so upgrade")
         fitted.model.encoder.to(place)
         parameters = {name: tuple(value) if isinstance(value, list) else value for name, value in parameters.items()}
-        return cls(**parameters, encoder=encoder, device=device)._adopt(fitted, names)
+        return cls(encoder=encoder, device=device).set_params(**parameters)._adopt(fitted, names)
 
-    def _adopt(self, fitted: Fitted, feature_names: Any) -> Self:
+    def _adopt(self, fitted: Fitted, feature_names: list[str] | None) -> Self:
         self._model = fitted.model
         self._n_features_out = fitted.model.dims
         self.n_features_in_ = math.prod(fitted.model.row_shape)
@@ -196,12 +196,16 @@ class ParametricUMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         return self
 
     @property
+    def _names(self) -> list[str] | None:
+        return list(self.feature_names_in_) if "feature_names_in_" in vars(self) else None
+
+    @property
     def encoder_(self) -> torch.nn.Module:
         """The trained network."""
         check_is_fitted(self)
         return self._model.encoder
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = tags.input_tags.three_d_array = True
         tags.transformer_tags.preserves_dtype = ["float32"]

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from sklearn.utils.extmath import randomized_svd
 from threadpoolctl import threadpool_limits
 
-from batchline.umap._rows import Float32s, Floats, Rows, Selection
+from batchline.umap._rows import Float32s, Floats, InputRows, Selection
 
 _SAMPLE_ROWS = 8192
 _SAMPLE_VALUES = 2**25
@@ -25,7 +25,7 @@ class Scaling:
     deviation: NDArray[np.float64]
 
     @classmethod
-    def learn(cls, rows: Rows) -> "Scaling":
+    def learn(cls, rows: InputRows) -> "Scaling":
         # Measured from the first row, a constant column is exactly zero.
         origin = rows[0:1][0].astype(np.float64)
         mean, squares = np.zeros(rows.width), np.zeros(rows.width)
@@ -41,7 +41,7 @@ class Scaling:
         return cls(origin + mean, np.where(varies, deviation, 1.0))
 
 
-def scaled(rows: Rows, selection: Selection, scaling: Scaling | None) -> Floats:
+def scaled(rows: InputRows, selection: Selection, scaling: Scaling | None) -> Floats:
     values = rows[selection]
     return values if scaling is None else (values - scaling.mean) / scaling.deviation
 
@@ -57,7 +57,7 @@ class Projection:
 
     @classmethod
     def learn(
-        cls, rows: Rows, scaling: Scaling | None, unit_rows: bool, rng: np.random.Generator
+        cls, rows: InputRows, scaling: Scaling | None, unit_rows: bool, rng: np.random.Generator
     ) -> tuple["Projection", Float32s]:
         """The projection, and the standard deviation along each of its axes."""
         count = min(len(rows), _SAMPLE_ROWS, max(_MOST_AXES, _SAMPLE_VALUES // rows.width))
@@ -88,7 +88,7 @@ class Projection:
             values /= self.size
             return values.astype(np.float32, copy=False)
 
-    def scores(self, rows: Rows, piece: slice, scaling: Scaling | None) -> Float32s:
+    def scores(self, rows: InputRows, piece: slice, scaling: Scaling | None) -> Float32s:
         # PyTorch multiplies, since NumPy's threads would compete with its own.
         found = (torch.from_numpy(self.centered(scaled(rows, piece, scaling))) @ torch.tensor(self.axes)).numpy()
         if not -_LARGEST_SCORE < found.min() <= found.max() < _LARGEST_SCORE:

@@ -15,7 +15,7 @@ from batchline.umap._layout import SWEEPS, direct_layout
 from batchline.umap._model import Fitted, Model
 from batchline.umap._neighbors import Space, nearest
 from batchline.umap._network import Mlp, run
-from batchline.umap._rows import Float32s, Floats, Indices, Rows
+from batchline.umap._rows import Float32s, Floats, Indices, InputRows
 from batchline.umap._settings import Settings
 from batchline.umap._steps import EdgeLoss
 from batchline.umap._training import Trainer
@@ -23,7 +23,7 @@ from batchline.umap._training import Trainer
 _MOST_ROWS = 2**31 - 1
 
 
-def fit(rows: Rows, settings: Settings, control: Control, rng: np.random.Generator) -> Fitted:
+def fit(rows: InputRows, settings: Settings, control: Control, rng: np.random.Generator) -> Fitted:
     if len(rows) < settings.n_neighbors:
         raise ValueError(
             f"n_neighbors={settings.n_neighbors} needs at least that many rows, but x has {len(rows)} "
@@ -107,7 +107,7 @@ def _train(
         seed = int(rng.integers(2**62))
         graph = fuzzy_graph(*nearest(space, scores, settings.n_neighbors - 1, seed, control.check), control.check)
         trainer = Trainer(encoder, inputs, graph, loss, settings, control, rng)
-        trainer.judge()
+        trainer.evaluate()
         if settings.warm_start:
             control.begin("warm start")
             dims, repulsion = settings.n_components, settings.negatives * settings.repulsion_strength
@@ -122,7 +122,7 @@ def _train(
         reason = "cancelled"
     if trainer is not None and reason != "diverged":
         with contextlib.suppress(Stop, KeyboardInterrupt):
-            trainer.judge()  # the steps since the last judgement may have been the best
+            trainer.evaluate()  # the steps since the last evaluation may have been the best
     return reason
 
 

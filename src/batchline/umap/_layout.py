@@ -38,11 +38,11 @@ def direct_layout(
         rate = _RATE * (1 - done) ** 2
         native.sweep(points, graph.starts, graph.neighbors, graph.weights, *kernel, push, rate, key, team)
         if number % 4 == 3:
-            _rein_in(points)
+            _limit_outliers(points)
     return points - points.mean(axis=0)
 
 
-def _rein_in(points: Float32s) -> None:
+def _limit_outliers(points: Float32s) -> None:
     """Bring back tiny islands, which can chase their own overshoot far out of the picture."""
     sample = points[:: max(1, len(points) // 1000)]
     points -= sample.mean(axis=0)

@@ -7,7 +7,7 @@ import torch
 
 from batchline.umap._features import Projection, Scaling, scaled
 from batchline.umap._network import run
-from batchline.umap._rows import Float32s, Floats, Rows, Selection
+from batchline.umap._rows import Float32s, Floats, InputRows, Selection
 
 _ROWS_FOR_USER_ENCODER = 512
 
@@ -21,11 +21,11 @@ class Model:
     projection: Projection | None  # None for a user's encoder, which takes the rows themselves
     encoder: torch.nn.Module
 
-    def shaped(self, rows: Rows, selection: Selection) -> Floats:
+    def shaped(self, rows: InputRows, selection: Selection) -> Floats:
         """The input of a user's encoder."""
         return scaled(rows, selection, self.scaling).reshape(-1, *self.row_shape)
 
-    def embed(self, rows: Rows, scores: Float32s | None = None) -> Float32s:
+    def embed(self, rows: InputRows, scores: Float32s | None = None) -> Float32s:
         """`scores` are the rows' principal components, where they are already known."""
         points = np.empty((len(rows), self.dims), np.float32)
         for piece in rows.pieces() if self.projection else rows.pieces(most=_ROWS_FOR_USER_ENCODER):

@@ -10,7 +10,7 @@ from sklearn.neighbors import NearestNeighbors
 from batchline._errors import require
 from batchline._native import umap as native
 from batchline.umap._features import Projection, Scaling, scaled
-from batchline.umap._rows import Float32s, Indices, Rows
+from batchline.umap._rows import Float32s, Indices, InputRows
 from batchline.umap._settings import new_team
 
 EXACT_ROWS = 4096
@@ -23,7 +23,7 @@ _QUERIES = 8192
 class Space:
     """The rows as the metric sees them: a Minkowski distance of order `p`, which for cosine is between unit rows."""
 
-    rows: Rows
+    rows: InputRows
     scaling: Scaling | None
     projection: Projection
     p: float

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -89,7 +88,7 @@ def set_training(encoder: nn.Module) -> None:
 def run(encoder: nn.Module, inputs: Floats, dims: int) -> torch.Tensor:
     """The encoder's points for `inputs`, as `float32` on its device."""
     weights = next(weights for weights in encoder.parameters() if weights.is_floating_point())
-    points: Any = encoder(torch.from_numpy(inputs).to(weights.device, weights.dtype))
+    points = encoder(torch.from_numpy(inputs).to(weights.device, weights.dtype))
     if not isinstance(points, torch.Tensor) or points.shape != (len(inputs), dims):
         found = f"shape {tuple(points.shape)}" if isinstance(points, torch.Tensor) else f"a {type(points).__name__}"
         raise ValueError(

@@ -25,7 +25,7 @@ _PIECE_VALUES = 2**20
 _PIECE_ROWS = 2**13
 
 
-class Rows:
+class InputRows:
     """`rows[selection]` is a new 2-D array: `float64` where `float32` would lose digits, and each row flattened."""
 
     def __init__(self, data: Any) -> None:
@@ -44,7 +44,8 @@ class Rows:
             raise ValueError(
                 f"x has 0 feature(s) (shape={(self._length, *self.shape)}) while a minimum of 1 is required."
             )
-        self._columns = list(data.columns) if hasattr(data, "iloc") else self.names
+        self.is_frame = hasattr(data, "columns")
+        self._columns = list(data.columns) if self.is_frame else self.names
 
     def _read(self, selection: Selection) -> Any:
         batch, names = _inputs_of(self._read_raw(selection))

@@ -2,9 +2,9 @@
 
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from batchline._errors import choice, integer
 from batchline._native.umap import Team
 
 _ORDERS = {"euclidean": 2.0, "cosine": 2.0, "manhattan": 1.0, "minkowski": 2.0}
+_Value = TypeVar("_Value")
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,8 @@ class Settings:
     device: torch.device
 
     @classmethod
-    def of(cls, given: Mapping[str, Any]) -> "Settings":
-        def optional(check: Any, name: str, *bounds: float, **options: bool) -> Any:
+    def of(cls, given: Mapping[str, object]) -> "Settings":
+        def optional(check: Callable[..., _Value], name: str, *bounds: float, **options: bool) -> _Value | None:
             return None if given[name] is None else check(name, given[name], *bounds, **options)
 
         spread = _number("spread", given["spread"], positive=True)
@@ -61,13 +62,14 @@ class Settings:
             raise ValueError(f"min_dist must be at most spread, which is {spread}, not {min_dist}")
         encoder = checked_encoder(given["encoder"])
         rate = optional(_number, "learning_rate", positive=True) or (5e-3 if encoder is None else 3e-3)
+        metric = str(choice("metric", given["metric"], *_ORDERS))
         return cls(
             n_components=integer("n_components", given["n_components"], 1),
             n_neighbors=integer("n_neighbors", given["n_neighbors"], 2),
             min_dist=min_dist,
             spread=spread,
-            cosine=choice("metric", given["metric"], *_ORDERS) == "cosine",
-            p=_order(given["metric"], given["metric_kwds"]),
+            cosine=metric == "cosine",
+            p=_order(metric, given["metric_kwds"]),
             normalize=bool(choice("normalize", given["normalize"], True, False)),
             hidden_sizes=tuple(integer("each of hidden_sizes", size, 1) for size in _items(given, "hidden_sizes")),
             encoder=encoder,
@@ -90,13 +92,13 @@ class Settings:
         return self.max_steps or min(max(int(16 * math.sqrt(rows)), 200), 20_000)
 
 
-def checked_encoder(encoder: Any) -> Any:
+def checked_encoder(encoder: object) -> torch.nn.Module | None:
     if encoder is not None and not isinstance(encoder, torch.nn.Module):
         raise TypeError(f"encoder must be a torch.nn.Module or None, not {encoder!r:.200}")
     return encoder
 
 
-def checked_device(name: Any) -> torch.device:
+def checked_device(name: object) -> torch.device:
     try:
         return torch.empty(0, device="cpu" if name is None else name).device
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:  # PyTorch raises each for some device
@@ -108,7 +110,7 @@ def new_team() -> Team:
     return Team(min(torch.get_num_threads(), 16))
 
 
-def generator(random_state: Any) -> np.random.Generator:
+def generator(random_state: object) -> np.random.Generator:
     if isinstance(random_state, np.random.RandomState):
         return np.random.default_rng(random_state.randint(2**31, size=4))
     if random_state is None or isinstance(random_state, np.random.Generator):
@@ -116,7 +118,7 @@ def generator(random_state: Any) -> np.random.Generator:
     return np.random.default_rng(integer("random_state", random_state))
 
 
-def _number(name: str, value: Any, positive: bool = False) -> float:
+def _number(name: str, value: object, positive: bool = False) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
     number = float(value)
@@ -125,20 +127,20 @@ def _number(name: str, value: Any, positive: bool = False) -> float:
     return number
 
 
-def _items(given: Mapping[str, Any], name: str) -> list[Any]:
-    if not isinstance(given[name], tuple | list | np.ndarray):
-        raise TypeError(f"{name} must be a tuple of numbers, not {given[name]!r}")
-    return list(given[name])
+def _items(given: Mapping[str, object], name: str) -> list[object]:
+    if not isinstance(items := given[name], tuple | list | np.ndarray):
+        raise TypeError(f"{name} must be a tuple of numbers, not {items!r}")
+    return list(items)
 
 
-def _betas(items: list[Any]) -> tuple[float, float]:
+def _betas(items: list[object]) -> tuple[float, float]:
     betas = [_number("each of betas", beta) for beta in items]
     if len(betas) != 2 or max(betas) >= 1:
         raise ValueError(f"betas must be two numbers below 1, not {tuple(items)}")
     return betas[0], betas[1]
 
 
-def _order(metric: str, options: Any) -> float:
+def _order(metric: str, options: object) -> float:
     if options is not None and not isinstance(options, Mapping):
         raise TypeError(f"metric_kwds must be a dict or None, not {options!r}")
     if unknown := [key for key in options or () if (metric, key) != ("minkowski", "p")]:

@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -34,10 +34,10 @@ class EdgeLoss:
     def __call__(self, points: torch.Tensor) -> torch.Tensor:
         heads, tails = points.chunk(2)
         count = min(self.negatives, len(heads) - 1)
-        strangers = torch.cat([tails[1:], tails[:count]]).unfold(0, len(heads), 1)  # (count, dims, edges)
+        negatives = torch.cat([tails[1:], tails[:count]]).unfold(0, len(heads), 1)  # (count, dims, edges)
         # The small terms bound the forces between points that coincide, as duplicates do.
         attraction = self._odds((heads - tails).square().sum(1) + 1e-3).log1p().mean()
-        repulsion = self._odds((heads.T - strangers).square().sum(1) + 2e-2).reciprocal().log1p().mean()
+        repulsion = self._odds((heads.T - negatives).square().sum(1) + 2e-2).reciprocal().log1p().mean()
         return attraction + self.negatives * self.repulsion_strength * repulsion
 
     def _odds(self, squared_distances: torch.Tensor) -> torch.Tensor:
@@ -50,7 +50,7 @@ def layout_loss(points: torch.Tensor, targets: Float32s) -> torch.Tensor:
 
 
 class Stepper(Protocol):
-    def step(self, batch: tuple[Any, ...], rate: float) -> float:
+    def step(self, batch: tuple[np.ndarray, ...], rate: float) -> float:
         """Learn from a batch, whose first field is the encoder's input, and return its loss."""
 
     def publish(self) -> None:
@@ -85,7 +85,7 @@ class TorchStepper:
             for w in weights
         ]
 
-    def step(self, batch: tuple[Any, ...], rate: float) -> float:
+    def step(self, batch: tuple[np.ndarray, ...], rate: float) -> float:
         for weights, *_ in self._states:
             weights.grad = None
         loss = self._loss(run(self._encoder, batch[0], self._dims), *batch[1:])
@@ -124,7 +124,7 @@ class NativeStepper:
         for theirs, ours in self._pairs:
             ours.copy_(theirs)
 
-    def step(self, batch: tuple[Any, ...], rate: float) -> float:
+    def step(self, batch: tuple[np.ndarray, ...], rate: float) -> float:
         scores, targets = batch
         how = self._how
         return self._regression.step(

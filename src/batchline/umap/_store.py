@@ -3,7 +3,6 @@
 import copy
 import hashlib
 import json
-from typing import Any
 
 import numpy as np
 import safetensors
@@ -21,9 +20,9 @@ VERSION = 1
 _ENCODER = "encoder."
 
 
-def write(path: str, fitted: Fitted, parameters: dict[str, Any], feature_names: list[str] | None) -> None:
+def write(path: str, fitted: Fitted, parameters: dict[str, object], feature_names: list[str] | None) -> None:
     model = fitted.model
-    arrays: dict[str, Any] = {"embedding": fitted.embedding, "loss_history": np.array(fitted.losses, np.float64)}
+    arrays: dict[str, np.ndarray] = {"embedding": fitted.embedding, "loss_history": np.array(fitted.losses, np.float64)}
     if scaling := model.scaling:
         arrays |= {"scaling.mean": scaling.mean, "scaling.deviation": scaling.deviation}
     if projection := model.projection:
@@ -48,7 +47,7 @@ def write(path: str, fitted: Fitted, parameters: dict[str, Any], feature_names: 
         file.write(safetensors.torch.save(tensors, metadata))
 
 
-def read(path: str, encoder: torch.nn.Module | None) -> tuple[Fitted, dict[str, Any], list[str] | None]:
+def read(path: str, encoder: torch.nn.Module | None) -> tuple[Fitted, dict[str, object], list[str] | None]:
     """What `write` was given, with the encoder on the CPU."""
     text, tensors = _verified(path)
     try:
@@ -119,7 +118,7 @@ def _digest(text: str, tensors: dict[str, torch.Tensor]) -> str:
     return digest.hexdigest()
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
     raise TypeError(f"cannot save the parameter value {value!r}: it is not a number, text, list or dict")

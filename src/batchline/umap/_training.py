@@ -1,7 +1,6 @@
 """Training an encoder on a graph: a warm start toward a direct layout, then UMAP's loss on batches of edges."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,27 +15,27 @@ from batchline.umap._rows import Float32s, Floats, Indices
 from batchline.umap._settings import Settings
 from batchline.umap._steps import EdgeLoss, NativeStepper, Stepper, TorchStepper, layout_loss
 
-_JUDGED_EDGES = 2048
+_EVALUATED_EDGES = 2048
 _WARM_SHARE = 0.94  # of the steps
 _RATE_AFTER_WARM_START = 0.03  # of the learning rate: edge batches are noisy, and more would undo the detail
 _JITTER = 12.0
 
 
-class _Batches:
+class _BatchFunction:
     """A dataset that is only a function from indices to their batch."""
 
     _user_code = False
 
-    def __init__(self, length: int, make: Callable[[Indices], tuple[Any, ...]]) -> None:
+    def __init__(self, length: int, make: Callable[[Indices], tuple[np.ndarray, ...]]) -> None:
         self._length, self._make = length, make
 
     def __len__(self) -> int:
         return self._length
 
-    def __getitem__(self, index: int) -> tuple[Any, ...]:
+    def __getitem__(self, index: int) -> tuple[np.ndarray, ...]:
         return tuple(field[0] for field in self._make(np.array([index])))
 
-    def __getbatch__(self, indices: Indices) -> tuple[Any, ...]:
+    def __getbatch__(self, indices: Indices) -> tuple[np.ndarray, ...]:
         return self._make(indices)
 
 
@@ -56,12 +55,12 @@ class Trainer:
         self._encoder, self._inputs, self._graph, self._loss = encoder, inputs, graph, loss
         self._settings, self._control, self._rng = settings, control, rng
         self._edges = WeightedRandomSampler(graph.weights, num_samples=2**62)
-        self._fixed_ends = graph.ends(self._edges.indices_at(np.arange(_JUDGED_EDGES), self._seed()))
+        self._fixed_ends = graph.ends(self._edges.indices_at(np.arange(_EVALUATED_EDGES), self._seed()))
         self._fixed_rows, self._fixed_places = np.unique(self._fixed_ends, return_inverse=True)
 
-    def judge(self) -> None:
+    def evaluate(self) -> None:
         """Record the loss on the fixed edges, unless this step's is known."""
-        if self._control.judged_step == self._control.step:
+        if self._control.evaluated_step == self._control.step:
             return
         self._encoder.eval()
         size = 2048 if isinstance(self._encoder, Mlp) else 2 * self._settings.batch_size
@@ -76,7 +75,9 @@ class Trainer:
     def learn_layout(self, layout: Float32s) -> None:
         settings, rows = self._settings, 2 * self._settings.batch_size
         jitter = self._jitter(rows)
-        points = _Batches(len(layout), lambda indices: (jitter(self._inputs(indices)), layout.take(indices, axis=0)))
+        points = _BatchFunction(
+            len(layout), lambda indices: (jitter(self._inputs(indices)), layout.take(indices, axis=0))
+        )
         stepper: Stepper
         if NativeStepper.suits(self._encoder):
             stepper = NativeStepper(self._encoder, settings.optimizer)
@@ -88,7 +89,7 @@ class Trainer:
 
     def learn_edges(self) -> None:
         settings, control = self._settings, self._control
-        edges = _Batches(len(self._graph.weights), lambda indices: (self._inputs(self._graph.ends(indices)),))
+        edges = _BatchFunction(len(self._graph.weights), lambda indices: (self._inputs(self._graph.ends(indices)),))
         stepper = TorchStepper(self._encoder, settings.n_components, self._loss, settings.optimizer)
         rate = settings.optimizer.rate * (_RATE_AFTER_WARM_START if control.step else 1)
         loader = self._loader(edges, self._edges, settings.batch_size)
@@ -105,7 +106,7 @@ class Trainer:
                     rate = peak_rate * min((number + 1) / rise, 1, (1 - number / steps) / 0.7)
                     if control.after_step(stepper.step(batch, rate)) or number + 1 == steps:
                         stepper.publish()
-                        self.judge()
+                        self.evaluate()
                         if control.out_of_patience() and number + 1 < steps:
                             return False
         finally:
@@ -125,7 +126,7 @@ class Trainer:
         noise = (self._rng.standard_normal((rows + 4096, len(gain))) * deviation / gain).astype(np.float32)
         return lambda inputs: np.add(inputs, noise[self._rng.integers(4096) :][: len(inputs)], out=inputs)
 
-    def _loader(self, batches: _Batches, sampler: Any, size: int) -> DataLoader:
+    def _loader(self, batches: _BatchFunction, sampler: RandomSampler | WeightedRandomSampler, size: int) -> DataLoader:
         return DataLoader(batches, size, sampler=sampler, seed=self._seed(), distributed=False)
 
     def _seed(self) -> int:
