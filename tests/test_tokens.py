@@ -1,3 +1,5 @@
+import gzip
+import lzma
 import pickle
 import struct
 
@@ -107,12 +109,47 @@ def bare(path, data):
         (lambda path: megatron(path, TOKENS).with_suffix(".idx"), "give the .bin file"),
         (lambda path: npy(path, TOKENS.astype(">i4")), "little-endian"),
         (lambda path: npy(path, TOKENS.reshape(3, 4).T), "column by column"),
+        (lambda path: llmc(path, TOKENS.astype("u4"), 20250101, 2), "unknown magic number 20250101"),
+        (lambda path: llmc(path, TOKENS.astype("u2"), 20240520 ^ 2**30, 1), "unknown magic"),
+        (lambda path: bare(path, gzip.compress(bytes(99))), "unpack it first"),
+        (lambda path: bare(path, lzma.compress(bytes(99))), "unpack it first"),
+        (lambda path: bare(path, pickle.dumps(TOKENS, 4)), "a saved object"),
+        (lambda path: np.savez(path, TOKENS) or path.with_suffix(".bin.npz").rename(path), "a zip archive"),
+        (lambda path: bare(path, b"LITPKDS" + bytes(33)), "litgpt"),
+        (lambda path: bare(path, b"version https://git-lfs.github.com/spec/v1\n"), "Git LFS"),
+        (lambda path: bare(path, b"\x92" + npy(path, TOKENS).read_bytes()[1:]), "first bytes are damaged"),
+        (lambda path: bare(path, npy(path, TOKENS).read_bytes().replace(b"Y\1", b"Y\4")), "version 4.0"),
         (lambda path: [npy(path, TOKENS), bare(path, bytes(8))], "reads as uint16, but .* as int64"),
     ],
 )
 def test_what_is_not_a_stream_of_tokens_is_named(tmp_path, write, cause):
     with pytest.raises(bl.FormatError, match=rf"mine\..*{cause}"):
         bl.Tokens(write(tmp_path / "mine.bin"), 2)
+
+
+@pytest.mark.parametrize(("name", "index"), [("a.npy", None), ("a.bin", "a.idx"), ("a.ds", "a.ds.index")])
+def test_another_tools_bare_tokens_need_their_type(tmp_path, name, index):
+    path = bare(tmp_path / name, TOKENS.astype("u4").tobytes())
+    if index:
+        bare(tmp_path / index, b"TNTIDX\0\0" + bytes(40))
+    with pytest.raises(bl.FormatError, match=f"{name} has .*give their type"):
+        bl.Tokens(path, 4)
+    assert bl.Tokens(path, 4, "uint32")[1].tolist() == TOKENS[4:8].tolist()
+
+
+def test_a_megatron_index_may_end_only_with_its_modes(tmp_path):
+    path = megatron(tmp_path / "a.bin", TOKENS.astype("i4"))
+    whole = (tmp_path / "a.idx").read_bytes()
+    bare(tmp_path / "a.idx", whole + bytes(2))
+    assert len(bl.Tokens(path, 4)) == 3
+    bare(tmp_path / "a.idx", whole + bytes(8))
+    with pytest.raises(bl.FormatError, match="bytes left over"):
+        bl.Tokens(path, 4)
+
+
+def test_padding_is_not_taken_for_a_header(tmp_path):
+    path = bare(tmp_path / "a.bin", np.array([50256, 464, 3290, 318, 257], "u2").tobytes().ljust(4096, b"\0"))
+    assert bl.Tokens(path, 2)[0].tolist() == [50256, 464]
 
 
 def test_files_shorter_than_a_window_are_reported(tmp_path):

@@ -1,17 +1,22 @@
 """Field codecs and ShardWriter, against the webdataset package."""
 
+import functools
 import gzip
 import io
 import json
 import os
 import pickle
 import struct
+import subprocess
+import sys
 import zipfile
 from pathlib import Path
 
+import cbor2
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from support import same
 from tar_making import archive, member, npy, saved, without_urls
@@ -19,6 +24,7 @@ from tar_making import archive, member, npy, saved, without_urls
 import batchline as bl
 from batchline._formats import codecs
 from batchline._formats.arrays import decode_npy, decode_ten, encode_ten
+from batchline._formats.encoders import encode_field
 from batchline._formats.images import SPECS
 
 # webdataset leaves its files open.
@@ -132,6 +138,14 @@ def claiming_npz(size):
         ("npy", npy(np.array([None])), "allow_pickle"),
         ("npy", npy(np.zeros(9))[:-1], "needs 200 bytes, found 199"),
         ("npy", npy(np.zeros(9)).replace(b"(9,), }" + b" " * 12, b"(9999999999999,), }"), "needs 80000000000120 bytes"),
+        ("npy", npy(np.zeros(20)).replace(b"(20,", b"(2 ,"), "needs 144 bytes, found 288"),
+        ("mp", b"\x91" * 2000 + b"\1", "1,024 levels"),
+        ("mp", b"\xc1", "not MessagePack"),
+        ("mp", b"\xdd\0\1\0\0" * 1000 + bytes(2**16), "cut short"),
+        ("cbor", b"\1\2", "one CBOR value, found 2"),
+        ("cbor", b"\x81" * 2000 + b"\1", "nesting depth"),
+        ("cbor", b"\xd8\x1c\x81\xd8\x1d\0", "contains itself"),
+        ("cbor", cbor2.dumps(2 ** (8 * 4096)), "at most 4096 bytes"),
         ("npz", claiming_npz(2**31 - 1), "limit is 1 GiB"),
         ("ten", encode_ten(np.zeros(9))[:-60], "claims 72 bytes"),
         ("cls", b"cat", "invalid literal"),
@@ -151,6 +165,60 @@ def test_a_field_that_cannot_be_decoded_is_named(tmp_path, monkeypatch, field, d
         with pytest.raises(bl.FormatError, match=f"field '{field}' of sample 'k' in .*a.tar: .*{message}"):
             read()
     assert bl.Shards(path, ["id"])[0] == (4,)
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(
+    st.recursive(
+        st.integers() | st.integers(-(2**99), 2**99) | st.text() | st.frozensets(st.tuples(st.integers())),
+        lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner) | inner.map(lambda value: [value, value]),
+        max_leaves=12,
+    ),
+    st.booleans(),
+)
+def test_cbor_with_shared_values_reads_as_in_cbor2(value, sharing):
+    data = cbor2.dumps(value, value_sharing=sharing)
+    assert codecs.Decoder()({"cbor": data}) == {"cbor": cbor2.loads(data)}
+
+
+def test_large_sound_fields_are_read(monkeypatch):
+    monkeypatch.setattr(codecs, "_ALWAYS_PLAUSIBLE", 2**19)
+    long, zeros = list(range(20_000)), bytes(2**21)
+    sample = {"mp": encode_field("mp", long), "bin.gz": gzip.compress(zeros)}
+    assert codecs.Decoder()(sample) == {"mp": long, "bin.gz": zeros}
+
+
+def test_small_fields_that_expand_are_refused_within_caps_on_memory_and_time(tmp_path):
+    doubled = cbor2.dumps(functools.reduce(lambda inner, _: [inner, inner], range(40), 1), value_sharing=True)
+    fields = {
+        "cbor": doubled,
+        "key.cbor": b"\xa1" + doubled + b"\1",
+        "mp": b"\xdd\0\x10\0\0" * 1000 + bytes(2**20),
+        "bin.gz": gzip.compress(bytes(2**24)) * 80,
+        "json.gz": gzip.compress(b"[") + gzip.compress(b"[]," * 2**21) * 80 + gzip.compress(b"0]"),
+        "npz": claiming_npz(2**31 - 1),
+    }
+    path = saved(tmp_path / "a.tar", archive(*(member(f"{n}.{name}", fields[name]) for n, name in enumerate(fields))))
+    code = """
+import os, resource, sys, batchline as bl, cbor2, msgpack
+shards = bl.Shards(sys.argv[1])
+used = int(open("/proc/self/statm").read().split()[0]) * os.sysconf("SC_PAGESIZE")
+resource.setrlimit(resource.RLIMIT_AS, (used + 400 * 2**20,) * 2)
+resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
+for index in range(len(shards)):
+    try:
+        shards[index]
+    except bl.FormatError as error:
+        print(error)
+"""
+    said = subprocess.run([sys.executable, "-c", code, path], capture_output=True, text=True, check=True).stdout
+    causes = ["1,048,576 values", "1,048,576 values", "cut short", "1,024 MiB", "MiB", "1 GiB"]
+    assert [cause in line for cause, line in zip(causes, said.splitlines(), strict=True)] == [True] * 6, said
+
+
+def test_an_npz_field_asks_for_a_dict(tmp_path):
+    with bl.ShardWriter(tmp_path / "%d.tar") as writer, pytest.raises((TypeError, ValueError), match="dict of arrays"):
+        writer.write({"npz": np.ones(2)})
 
 
 def write_golden(folder):

@@ -2,39 +2,35 @@
 
 import functools
 import io
-import json
 import pickle
 from collections.abc import Callable, Iterable, Mapping, Set
 from functools import partial
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from batchline._errors import FormatError, require
 from batchline._errors import choice as one_of
 from batchline._formats import images as image_fields
 from batchline._formats.arrays import MOST_EXPANDED, decode_npy, decode_npz, decode_ten
 from batchline._formats.compression import GZIP_MAGIC, decompress
+from batchline._formats.structured import decode_cbor, decode_json, decode_msgpack
+from batchline._types import Sample
 
-Codec: TypeAlias = Callable[[bytes], Any]
+Codec: TypeAlias = Callable[[bytes], Sample]
 Choice: TypeAlias = tuple[str, ...]
 
 TEXTS = ("txt", "text", "transcript")
 INTEGERS = ("cls", "cls2", "index", "inx", "id")
 PICKLES = ("pkl", "pickle", "pyd")
 
-
-def _msgpack(data: bytes) -> Any:
-    return require("msgpack", "formats").unpackb(data, strict_map_key=False)
-
-
-def _cbor(data: bytes) -> Any:
-    return require("cbor2", "formats").loads(data)
+_ALWAYS_PLAUSIBLE = 2**26
+_PLAUSIBLE_RATIO = 100
 
 
-def _torch(data: bytes) -> Any:
+def _torch(data: bytes) -> Sample:
     return require("torch", "torch").load(io.BytesIO(data), map_location="cpu", weights_only=False)
 
 
-def _refuse_pickle(data: bytes) -> Any:
+def _refuse_pickle(data: bytes) -> Sample:
     raise ValueError("it is a pickle, which can run any code; pass allow_pickle=True if you trust this data")
 
 
@@ -45,28 +41,39 @@ def _integer(data: bytes) -> int:
         return int(data.decode("utf-8-sig"))  # as Windows editors save it
 
 
-def _gunzip(codec: Codec | None, data: bytes) -> Any:
+def gunzip(data: bytes, most: int = MOST_EXPANDED) -> bytes:
+    """What expands implausibly is measured before it is kept, so that refusing it takes little memory."""
     if not data.startswith(GZIP_MAGIC) and data:
         raise ValueError(f"expected gzip data, found {len(data)} bytes that start with {data[:12]!r}")
-    pieces, size = [], 0
+    pieces, size, plausible = [], 0, _plausible_size(data)
     for piece in decompress(iter([data]), "gzip", "the field"):
-        pieces.append(piece)
-        if (size := size + len(piece)) > MOST_EXPANDED:
-            raise ValueError(f"it expands past the limit of {MOST_EXPANDED >> 30} GiB")
-    plain = b"".join(pieces)
+        if (size := size + len(piece)) > most:
+            raise ValueError(f"it expands past the limit of {most >> 20:,} MiB")
+        if size <= plausible:
+            pieces.append(piece)
+    return b"".join(pieces if size <= plausible else decompress(iter([data]), "gzip", "the field"))
+
+
+def _plausible_size(data: bytes) -> int:
+    return min(max(_ALWAYS_PLAUSIBLE, _PLAUSIBLE_RATIO * len(data)), MOST_EXPANDED)
+
+
+def _gzipped(codec: Codec | None, data: bytes) -> Sample:
+    nested = codec in (decode_json, decode_msgpack, decode_cbor)  # a byte of these can become a Python object
+    plain = gunzip(data, _plausible_size(data) if nested else MOST_EXPANDED)
     return codec(plain) if codec else plain
 
 
 _CODECS: dict[str, Codec] = {
     **dict.fromkeys(TEXTS, bytes.decode),
     **dict.fromkeys(INTEGERS, _integer),
-    **dict.fromkeys(("json", "jsn"), json.loads),
-    **dict.fromkeys(("mp", "msg"), _msgpack),
+    **dict.fromkeys(("json", "jsn"), decode_json),
+    **dict.fromkeys(("mp", "msg"), decode_msgpack),
     **dict.fromkeys(("ten", "tb"), decode_ten),
     **dict.fromkeys((*PICKLES, "pth"), _refuse_pickle),
     "npy": decode_npy,
     "npz": decode_npz,
-    "cbor": _cbor,
+    "cbor": decode_cbor,
 }
 _TRUSTING_CODECS: dict[str, Codec] = {
     **_CODECS,
@@ -88,7 +95,7 @@ def _codec(field: str, images: str | None, allow_pickle: bool) -> Codec | None:
         codec: Codec | None = partial(image_fields.decode_image, spec=images)
     else:
         codec = (_TRUSTING_CODECS if allow_pickle else _CODECS).get(extension)
-    return partial(_gunzip, codec) if compressed else codec
+    return partial(_gzipped, codec) if compressed else codec
 
 
 class Decoder:
@@ -102,7 +109,7 @@ class Decoder:
         """`None` for a field that stays bytes."""
         return _codec(field, self.images, self.allow_pickle)
 
-    def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+    def __call__(self, sample: Mapping[str, Sample]) -> dict[str, Sample]:
         """Values that are not bytes pass as they are."""
         decoded = dict(sample)
         for field, value in sample.items():
@@ -112,13 +119,14 @@ class Decoder:
                 except (ImportError, MemoryError):  # no fault of the field's, so not to be skipped as one
                     raise
                 except Exception as error:
+                    cause = str(error) or type(error).__name__
                     raise FormatError(
-                        f"cannot decode the field {field!r} of {describe_sample(sample)}: {error}"
+                        f"cannot decode the field {field!r} of {describe_sample(sample)}: {cause}"
                     ) from error
         return decoded
 
 
-def describe_sample(sample: Mapping[str, Any]) -> str:
+def describe_sample(sample: Mapping[str, Sample]) -> str:
     """Which sample this is, for a message."""
     key = f"sample {sample['__key__']!r}" if "__key__" in sample else "a sample"
     return f"{key} in {sample['__url__']}" if "__url__" in sample else key
@@ -137,7 +145,7 @@ def parse_fields(fields: str | Iterable[str]) -> tuple[Choice, ...]:
     return choices
 
 
-def pick(sample: Mapping[str, Any], choice: Choice) -> Any:
+def pick(sample: Mapping[str, Sample], choice: Choice) -> Sample:
     """The value of the first of these fields that a stream's sample has."""
     for field in choice:
         if field in sample:
@@ -151,7 +159,7 @@ def pick(sample: Mapping[str, Any], choice: Choice) -> Any:
     raise error
 
 
-def missing_field(sample: Mapping[str, Any], choice: Choice, present: Iterable[str]) -> FormatError:
+def missing_field(sample: Mapping[str, Sample], choice: Choice, present: Iterable[str]) -> FormatError:
     names = [repr(field) for field in present if field not in ("__key__", "__url__")]
     shown = ", ".join(names[:20]) + ", …" * (len(names) > 20)
     return FormatError(

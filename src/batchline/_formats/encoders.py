@@ -6,40 +6,42 @@ import json
 import operator
 import pickle
 from collections.abc import Callable
-from typing import Any
+from typing import BinaryIO
 
 from batchline._errors import require
 from batchline._formats import images
 from batchline._formats.arrays import encode_npy, encode_npz, encode_ten
 from batchline._formats.codecs import INTEGERS, PICKLES
 from batchline._formats.compression import GZIP_MAGIC
+from batchline._formats.structured import decode_json
+from batchline._types import Sample
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Sample) -> Sample:
     """NumPy's and torch's numbers and arrays, as Python's."""
     if not hasattr(value, "tolist"):
         raise TypeError(f"a {type(value).__name__} cannot be stored in it")
     return value.tolist()
 
 
-def _integer(value: Any) -> bytes:
+def _integer(value: Sample) -> bytes:
     return b"%d" % (int(value) if isinstance(value, str) else operator.index(value))
 
 
-def _torch(value: Any) -> bytes:
+def _torch(value: Sample) -> bytes:
     file = io.BytesIO()
     require("torch", "torch").save(value, file)
     return file.getvalue()
 
 
-def _json(value: Any) -> bytes:
+def _json(value: Sample) -> bytes:
     if not isinstance(value, str):
         return json.dumps(value, default=_plain).encode()
-    json.loads(value)  # as in webdataset, text is taken to be JSON already; it must then be readable
+    decode_json(value.encode())  # as in webdataset, text is taken to be JSON already; it must then be readable
     return value.encode()
 
 
-_ENCODERS: dict[str, Callable[[Any], bytes]] = {
+_ENCODERS: dict[str, Callable[[Sample], bytes]] = {
     **dict.fromkeys(INTEGERS, _integer),
     **dict.fromkeys(("json", "jsn"), _json),
     **dict.fromkeys(("mp", "msg"), lambda value: require("msgpack", "formats").packb(value, default=_plain)),
@@ -52,7 +54,7 @@ _ENCODERS: dict[str, Callable[[Any], bytes]] = {
 }
 
 
-def encode_field(field: str, value: Any) -> bytes:
+def encode_field(field: str, value: Sample) -> bytes:
     """Bytes are taken as encoded already. A field that ends in .gz is compressed, unless it is given as gzip data."""
     name = field.lower()
     extension = name.removesuffix(".gz").rpartition(".")[2]
@@ -70,7 +72,7 @@ def encode_field(field: str, value: Any) -> bytes:
     return _gzipped(data) if f".{name}".endswith(".gz") else data
 
 
-def gzip_writer(file: Any) -> gzip.GzipFile:
+def gzip_writer(file: BinaryIO) -> gzip.GzipFile:
     """With no name and no date. The header that `gzip.compress` writes varies with Python."""
     return gzip.GzipFile("", "wb", 6, file, mtime=0)
 
