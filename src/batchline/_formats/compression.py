@@ -1,11 +1,15 @@
-"""Undoing gzip, bzip2, xz and zstd, known by content, in pieces of bounded size."""
+"""Undoing gzip, bzip2, xz and zstd, known by content, in pieces of bounded size.
+
+This drives the libraries' decompressor objects, since their file readers let damage pass for the end of the data:
+`bz2.open` and `lzma.open` stop in silence at a later stream whose start is damaged, and zstandard's at a cut.
+"""
 
 import itertools
 import os
 import threading
 import zlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Protocol, TypeVar
 
 from batchline._errors import FormatError, require
 from batchline._native.tar import is_header
@@ -17,6 +21,17 @@ _ZSTD_BITE = 2**12  # its decompressor takes no limit, and four bytes can stand 
 # A child that is forked while a download thread imports a decompressor would wait for that import for ever.
 _importing = threading.RLock()
 os.register_at_fork(before=_importing.acquire, after_in_parent=_importing.release, after_in_child=_importing.release)
+
+Piece = TypeVar("Piece", bound=bytes | bytearray | memoryview)
+
+
+class _Decompressor(Protocol):
+    @property
+    def eof(self) -> bool: ...
+    @property
+    def unused_data(self) -> bytes: ...
+    @property
+    def decompress(self) -> Callable[..., bytes]: ...
 
 
 def compression(start: bytes) -> str | None:
@@ -34,8 +49,8 @@ def compression(start: bytes) -> str | None:
     return None
 
 
-def plain_pieces(pieces: Iterator[Any], name: str) -> tuple[str | None, Iterator[Any]]:
-    """How a tar file is compressed, and its pieces without that."""
+def plain_pieces(pieces: Iterator[Piece], name: str) -> tuple[str | None, Iterator[Piece | bytes]]:
+    """How a file is compressed, and its pieces without that."""
     taken, start = [], b""
     while len(start) < 512 and (piece := next(pieces, None)) is not None:
         taken.append(piece)
@@ -45,11 +60,23 @@ def plain_pieces(pieces: Iterator[Any], name: str) -> tuple[str | None, Iterator
     return kind, decompress(whole, kind, name) if kind else whole
 
 
-def decompress(pieces: Iterator[Any], kind: str, name: str) -> Iterator[bytes]:
+def decompress_whole(data: bytes, kind: str, name: str, most: int) -> bytes:
+    """All the plain bytes, of which there may be `most`."""
+    pieces, size = [], 0
+    for piece in decompress(iter([data]), kind, name):
+        pieces.append(piece)
+        if (size := size + len(piece)) > most:
+            limit = f"{most >> 30} GiB" if most % 2**30 == 0 else f"{most >> 20} MiB"
+            raise FormatError(f"{name} expands past the limit of {limit}; if it is sound, store it uncompressed")
+    return b"".join(pieces)
+
+
+def decompress(pieces: Iterator[Piece], kind: str, name: str) -> Iterator[bytes]:
     """Reads streams that were joined end to end as one. Zeros between or after them are padding."""
     with _importing:
         make, errors = _decompressor(kind)
-    state, offset = None, 0
+    state: _Decompressor | None = None
+    offset = 0
     for piece in pieces:
         whole = memoryview(piece)
         bite = _ZSTD_BITE if kind == "zstd" else PIECE // 4
@@ -67,7 +94,7 @@ def decompress(pieces: Iterator[Any], kind: str, name: str) -> Iterator[bytes]:
         raise FormatError(f"{name}, offset {offset}: the {kind} data is cut off")
 
 
-def _decompressor(kind: str) -> tuple[Any, Any]:
+def _decompressor(kind: str) -> tuple[Callable[[], _Decompressor], type[Exception]]:
     if kind == "gzip":
         return lambda: zlib.decompressobj(zlib.MAX_WBITS | 16), zlib.error
     if kind == "bzip2":
@@ -82,10 +109,11 @@ def _decompressor(kind: str) -> tuple[Any, Any]:
     return lambda: zstd.ZstdDecompressor(max_window_size=2**31).decompressobj(), zstd.ZstdError
 
 
-def _drain(state: Any, data: bytes, kind: str) -> Iterator[bytes]:
+def _drain(state: _Decompressor, data: bytes, kind: str) -> Iterator[bytes]:
     if kind == "zstd":
         yield state.decompress(data)
         return
     while not state.eof and (plain := state.decompress(data, PIECE)):
         yield plain
-        data = state.unconsumed_tail if kind == "gzip" else b""
+        # zlib hands back the input that it has not used; the other two keep it.
+        data = state.unconsumed_tail if kind == "gzip" else b""  # type: ignore[attr-defined]
