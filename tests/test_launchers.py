@@ -1,4 +1,6 @@
 import os
+import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,13 +12,17 @@ from batchline._workers import cores
 
 SRUN = {"SLURM_PROCID": "2", "SLURM_STEP_NUM_TASKS": "4", "SLURM_STEP_ID": "0", "SLURM_NTASKS": "9"}
 MPI = {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "3"}
+MPICH = {"PMI_RANK": "1", "PMI_SIZE": "2"}
+LIGHTNING = {"LOCAL_RANK": "1", "NODE_RANK": "0", "WORLD_SIZE": "4"}
 TORCHRUN = {"RANK": "5", "WORLD_SIZE": "8"}
 
 
 @pytest.fixture
 def launch(monkeypatch):
     for name in list(os.environ):
-        if name.startswith(("SLURM_", "OMPI_")) or name.endswith(("RANK", "WORLD_SIZE")):
+        if name.startswith(("SLURM_", "OMPI_", "PMI_", "MPI_", "MV2_", "PALS_")) or name.endswith(
+            ("RANK", "WORLD_SIZE")
+        ):
             monkeypatch.delenv(name)
     return lambda variables: [monkeypatch.setenv(*pair) for pair in variables.items()]
 
@@ -28,6 +34,10 @@ def launch(monkeypatch):
         (SRUN, (2, 4)),
         (SRUN | MPI, (1, 3)),
         (SRUN | MPI | TORCHRUN, (5, 8)),
+        (SRUN | MPICH, (1, 2)),
+        (MPICH | TORCHRUN, (5, 8)),
+        ({"MV2_COMM_WORLD_RANK": "2", "MV2_COMM_WORLD_SIZE": "6"}, (2, 6)),
+        (LIGHTNING, (0, 1)),  # as on its first rank, until there is a process group
         ({"SLURM_NTASKS": "4"}, (0, 1)),
         ({"SLURM_NTASKS": "4", "SLURM_PROCID": "0"}, (0, 1)),
         (SRUN | {"SLURM_STEP_ID": "-5"}, (0, 1)),
@@ -82,6 +92,14 @@ def test_slurm_tells_the_ranks_on_this_machine(launch, node, expected):
         ({"LOCAL_WORLD_SIZE": "4"}, 8, float("inf"), 2),
         ({"LOCAL_WORLD_SIZE": "4"}, 32, 8, 2),
         ({"OMPI_COMM_WORLD_LOCAL_SIZE": "4"}, 8, float("inf"), 8),
+        ({"MPI_LOCALNRANKS": "4"}, 32, float("inf"), 8),
+        ({"MPI_LOCALNRANKS": "4"}, 8, float("inf"), 8),
+        ({"MV2_COMM_WORLD_LOCAL_SIZE": "2"}, 32, float("inf"), 16),
+        (LIGHTNING, 32, float("inf"), 8),
+        (LIGHTNING, 8, float("inf"), 2),
+        (LIGHTNING | {"NODE_RANK": "1"}, 32, float("inf"), 16),
+        (LIGHTNING | {"MPI_LOCALNRANKS": "1"}, 32, float("inf"), 8),
+        (LIGHTNING | {"MPI_LOCALNRANKS": "2"}, 32, float("inf"), 16),
     ],
 )
 def test_auto_takes_this_ranks_share(launch, monkeypatch, variables, allowed, quota, expected):
@@ -101,6 +119,8 @@ def test_auto_takes_this_ranks_share(launch, monkeypatch, variables, allowed, qu
             "3:cpu,cpuacct:/x\n2:memory:/x\n",
             {"cpu,cpuacct/cpu.cfs_quota_us": "3", "cpu,cpuacct/cpu.cfs_period_us": "2"},
         ),
+        ("3:cpuacct,cpu:/x\n", {"cpu,cpuacct/x/cpu.cfs_quota_us": "3", "cpu,cpuacct/x/cpu.cfs_period_us": "2"}),
+        ("3:cpuset:/\n2:cpu,cpuacct:/\n", {"cpu/cpu.cfs_quota_us": "3", "cpu/cpu.cfs_period_us": "2"}),
     ],
 )
 def test_the_tightest_cgroup_quota_counts(tmp_path, membership, files):
@@ -108,6 +128,20 @@ def test_the_tightest_cgroup_quota_counts(tmp_path, membership, files):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert cores.cgroup_quota(tmp_path, tmp_path / "self") == 1.5
+
+
+def test_under_lightning_a_machine_has_no_more_ranks_than_gpus(launch, monkeypatch):
+    launch(LIGHTNING | {"WORLD_SIZE": "32"})
+    monkeypatch.setitem(sys.modules, "torch.cuda", SimpleNamespace(is_initialized=lambda: True, device_count=lambda: 8))
+    assert ranks_on_this_machine() == 8
+
+
+def test_lightnings_spawned_ranks_are_counted_from_their_process_group(launch, monkeypatch):
+    launch({"LOCAL_RANK": "2"})
+    group = {"is_available": lambda: True, "is_initialized": lambda: True, "get_rank": lambda: 2}
+    monkeypatch.setitem(sys.modules, "torch.distributed", SimpleNamespace(**group, get_world_size=lambda: 4))
+    monkeypatch.setitem(sys.modules, "torch.cuda", None)
+    assert ranks_on_this_machine() == 4
 
 
 def test_jax_gives_the_ranks_also_in_releases_that_lack_is_initialized():

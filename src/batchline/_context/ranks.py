@@ -1,5 +1,6 @@
 """Which rank of how many this process is, as its launcher tells it."""
 
+import contextlib
 import os
 import re
 import sys
@@ -7,6 +8,14 @@ from typing import NamedTuple
 
 # Slurm gives ids past this to a batch script and an interactive shell, which are no ranks.
 _LAST_ORDINARY_STEP = 0xFFFFFFF0
+# The ranks on this machine under Open MPI, MVAPICH, MPICH and Intel MPI, and Cray's two launchers.
+_MPI_LOCAL_SIZES = (
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "MV2_COMM_WORLD_LOCAL_SIZE",
+    "MPI_LOCALNRANKS",
+    "PMI_LOCAL_SIZE",
+    "PALS_LOCAL_SIZE",
+)
 
 
 class Ranks(NamedTuple):
@@ -16,18 +25,24 @@ class Ranks(NamedTuple):
 
 
 def detect() -> Ranks:
-    """Ask the launchers, innermost first: under `srun torchrun`, Slurm counts the agents and not the ranks."""
+    """Ask the launchers, innermost first: under `srun torchrun`, Slurm counts the agents and not the ranks.
+
+    Lightning's own launcher is known only by its process group. Its first rank runs without its variables until then,
+    so reading them would make the ranks disagree, for example on the length of an epoch.
+    """
     distributed = sys.modules.get("torch.distributed")
     if distributed is not None and distributed.is_available() and distributed.is_initialized():
         return Ranks(distributed.get_rank(), distributed.get_world_size(), "torch.distributed")
     # jax.process_index() would start JAX's backend, after which jax.distributed.initialize() fails.
     # And jax.distributed.is_initialized() is missing up to JAX 0.5.0, which another package may have imported.
-    state = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
-    if state is not None and state.client is not None:
-        return Ranks(state.process_id, state.num_processes, "JAX")
+    with contextlib.suppress(KeyError, AttributeError):
+        if (state := sys.modules["jax._src.distributed"].global_state).client is not None:
+            return Ranks(state.process_id, state.num_processes, "JAX")
     return (
         _from_environment("torchrun", "RANK", "WORLD_SIZE")
         or _from_environment("Open MPI", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")
+        or _from_environment("MVAPICH", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE")
+        or _from_environment("mpiexec", "PMI_RANK", "PMI_SIZE")
         or (_from_environment("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS") if _in_slurm_step() else None)
         or Ranks()
     )
@@ -35,7 +50,30 @@ def detect() -> Ranks:
 
 def ranks_on_this_machine() -> int:
     """How many ranks share this machine's cores; 1 where no launcher says."""
-    for name in ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"):
+    if "LOCAL_WORLD_SIZE" in os.environ:
+        return max(1, _number("LOCAL_WORLD_SIZE"))
+    tasks = _tasks_on_this_machine()
+    return _most_local_ranks() if tasks == 1 and "LOCAL_RANK" in os.environ else tasks
+
+
+def may_have_own_cores() -> bool:
+    """Slurm and MPI can bind each rank to cores of its own. torchrun's and Lightning's ranks all inherit one set."""
+    return "LOCAL_WORLD_SIZE" not in os.environ and _tasks_on_this_machine() > 1
+
+
+def _most_local_ranks() -> int:
+    """Lightning's launcher does not say how many machines the ranks are on, so this is the most that one can have."""
+    ranks = _number("WORLD_SIZE") if "WORLD_SIZE" in os.environ else detect().world_size
+    if "NODE_RANK" in os.environ:
+        ranks //= max(0, _number("NODE_RANK")) + 1
+    cuda = sys.modules.get("torch.cuda")
+    if cuda is not None and cuda.is_initialized() and cuda.device_count() > _number("LOCAL_RANK"):
+        ranks = min(ranks, cuda.device_count())
+    return max(1, ranks)
+
+
+def _tasks_on_this_machine() -> int:
+    for name in _MPI_LOCAL_SIZES:
         if name in os.environ:
             return max(1, _number(name))
     if _in_slurm_step():

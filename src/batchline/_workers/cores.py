@@ -1,10 +1,11 @@
 """How many cores this rank may use."""
 
+import itertools
 import math
 import os
 from pathlib import Path
 
-from batchline._context.ranks import ranks_on_this_machine
+from batchline._context.ranks import may_have_own_cores, ranks_on_this_machine
 from batchline._io.parallel import cores
 
 
@@ -12,8 +13,7 @@ def share_of_cores() -> int:
     """This rank's share of the cores that affinity and the cgroup allow."""
     machine, allowed = os.cpu_count() or 1, cores()
     ranks = ranks_on_this_machine()
-    # Slurm and MPI bind each rank to cores of its own; torchrun's ranks all inherit one set.
-    bound = allowed * ranks <= machine and "LOCAL_WORLD_SIZE" not in os.environ
+    bound = allowed * ranks <= machine and may_have_own_cores()
     return max(1, int(min(allowed if bound else allowed / ranks, cgroup_quota() / ranks)))
 
 
@@ -25,10 +25,11 @@ def cgroup_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/
         if controllers and "cpu" not in controllers.split(","):
             continue
         group = Path(path.lstrip("/"))
-        for ancestor in (group, *group.parents):
-            folder = root / controllers / ancestor
-            names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-            words = " ".join(_read(folder / name) for name in names).split()
+        # Version 1's mount may list its controllers in another order than the membership does, or only one of them.
+        mounts = [mount for mount in root.glob("*") if "cpu" in mount.name.split(",")] if controllers else [root]
+        names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+        for mount, ancestor in itertools.product(mounts, (group, *group.parents)):
+            words = " ".join(_read(mount / ancestor / name) for name in names).split()
             if len(words) == 2 and words[0].isdecimal():
                 least = min(least, int(words[0]) / int(words[1]))
     return least
