@@ -1,6 +1,9 @@
 import asyncio
+import contextlib
 import os
+import threading
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -77,6 +80,26 @@ def test_a_copy_in_parts_is_whole(shape, cores, monkeypatch):
     source = np.asarray(np.random.default_rng(0).random(shape[::-1])).T
     transfer.copy_in_parts(out := np.zeros(shape), source)
     np.testing.assert_array_equal(out, source)
+
+
+def test_the_copy_runs_on_the_loaders_gpu_and_leaves_the_callers_current_one(monkeypatch):
+    current, pinned_on = threading.local(), []
+
+    @contextlib.contextmanager
+    def on_device(index):
+        before, current.index = fake.current_device(), index
+        yield
+        current.index = before
+
+    fake = mock.MagicMock(device=on_device, device_count=lambda: 2)
+    fake.current_device = lambda: getattr(current, "index", 0)
+    fake.set_device = lambda index: setattr(current, "index", index)
+    monkeypatch.setattr(torch, "cuda", fake)
+    monkeypatch.setattr(transfer, "_pinned", lambda leaf: pinned_on.append(fake.current_device()) or leaf)
+    monkeypatch.setattr(torch.Tensor, "to", lambda self, *arguments, **options: self)
+    loader = bl.DataLoader(np.arange(4), 2, device="cuda:1")
+    assert len([*loader, loader.batch(1)]) == 3
+    assert pinned_on == [1, 1, 1] and fake.current_device() == 0
 
 
 @cuda

@@ -2,16 +2,17 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 
 from batchline._collate.tensors import to_array, to_tensor, torch_module
 from batchline._collate.tree import map_leaves
 from batchline._errors import require
+from batchline._types import Batch
 
 
-def converter(output: str | None, device: Any = None) -> Callable[[Any], Any] | None:
+def converter(output: str | None, device: object = None) -> Callable[[Batch], Batch] | None:
     """The function that gives a batch this kind. For JAX it also starts the copy to `device`."""
     if output is None:
         return None
@@ -22,7 +23,7 @@ def converter(output: str | None, device: Any = None) -> Callable[[Any], Any] | 
     return partial(map_leaves, to_tensor if output == "torch" else to_array)
 
 
-def jax_device(device: Any) -> Any:
+def jax_device(device: object) -> object:
     """A device or sharding as it is; a name such as "cuda:1" as JAX's device."""
     if not isinstance(device, str):
         return device
@@ -33,7 +34,7 @@ def jax_device(device: Any) -> Any:
         raise ValueError(f"JAX has no device {device!r}: {error}") from None
 
 
-def _to_jax(jax: Any, device: Any, leaf: Any) -> Any:
+def _to_jax(jax: ModuleType, device: object, leaf: Batch) -> Batch:
     leaf = to_array(leaf)
     if not isinstance(leaf, np.ndarray | np.number | np.bool_):
         return jax.device_put(leaf, device) if isinstance(leaf, jax.Array) else leaf
