@@ -15,6 +15,9 @@ from datasets_for_tests import Calls, Noisy, flat
 from support import run_script, same
 
 import batchline as bl
+from batchline._context.running import heartbeat
+from batchline._workers.manager import WorkerLease, WorkerManager
+from batchline._workers.protocol import AnyWorker, WorkerConfig
 
 pytestmark = pytest.mark.usefixtures("no_leftovers")
 METHODS = ["fork", "forkserver", "spawn"]
@@ -174,6 +177,82 @@ def test_a_loop_left_by_an_error_ends_its_workers_without_the_garbage_collector(
         for _ in bl.DataLoader(Calls(99, lambda i: 1 / (i - 2)), num_workers=2, **policy):
             assert len(multiprocessing.active_children()) == 2
     assert workers_end()
+
+
+def test_an_error_keeps_no_thread_alive_without_the_garbage_collector():
+    run_script("""
+        import contextlib, gc, threading, batchline as bl
+        gc.disable()
+        threads = {"num_workers": 2, "backend": "threads"}
+        policies = [{}, {"on_error": "replace"}, {"on_error": "skip", "max_errors": 0}]
+        for data in (range(64), bl.Stream(range(64))):
+            for options in [threads | policy for policy in policies] + [threads | {"worker_init_fn": lambda n: 1 / 0}]:
+                with contextlib.suppress(ZeroDivisionError, ValueError):
+                    list(bl.DataLoader(data, 8, transform=lambda n: 1 // 0, **options))
+                for thread in set(threading.enumerate()) - {threading.current_thread()}:
+                    thread.join(10)
+                    assert not thread.is_alive(), (data, options)
+    """)
+
+
+@pytest.mark.parametrize(
+    ("limit", "value", "arguments", "option"),
+    [
+        ("FSIZE", 2**30, "np.ones((2, 2**23), 'u1')", "-f"),
+        ("FSIZE", 2**30, "np.ones((2, 2**23 - 2**14), 'u1')", "-f"),
+        ("FSIZE", 2**30, "[bytes(2**24)]", "-f"),
+        ("FSIZE", 2**30, "bl.Stream([bytes(2**24)]), transform=len", "-f"),
+        ("FSIZE", 2**20, "range(4)", "-f"),
+        ("NOFILE", 9, "range(4)", "-n"),
+        ("NOFILE", 64, "range(4), transform=lambda n: [open(os.devnull) for _ in range(99)]", "-n"),
+        ("AS", 2**35, "range(4), transform=lambda n: np.empty(2**36, 'u1')", "-v"),
+    ],
+)
+def test_a_ulimit_that_gets_in_the_way_is_named(limit, value, arguments, option):
+    result = run_script(f"""
+        import os, resource, traceback, numpy as np, batchline as bl
+        loader = bl.DataLoader({arguments}, num_workers=2, backend="processes")
+        resource.setrlimit(resource.RLIMIT_{limit}, ({value}, {value}))
+        try:
+            list(loader)
+        except (MemoryError, OSError) as error:
+            print(*traceback.format_exception_only(error))
+    """)
+    assert f"`ulimit {option}` allows {value:,}" in result.stdout and not result.stderr
+
+
+def test_an_error_too_large_for_its_slot_still_arrives():
+    result = run_script("""
+        import resource, batchline as bl
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2**26, 2**26))
+        def fail(n):
+            raise ValueError("x" * 2**20)
+        try:
+            list(bl.DataLoader(range(4), num_workers=2, transform=fail))
+        except bl.WorkerError as error:
+            print(error)
+    """)
+    assert result.stdout.startswith("loading raised ValueError: xxx") and not result.stderr
+
+
+class Replaying:
+    gathering = None
+
+    def start(self, info, own_process):
+        pass
+
+    def __call__(self, task):
+        for _ in range(30):
+            time.sleep(0.05)
+            heartbeat()
+        return "caught up"
+
+
+@pytest.mark.parametrize("backend", ["threads", "processes"])
+def test_a_heartbeat_starts_the_timeout_afresh(backend):
+    lease = WorkerLease(WorkerManager(), WorkerConfig(1, backend, timeout=1.0), Replaying())
+    assert [result for _, result in lease.run([AnyWorker(0)])] == ["caught up"]
+    lease.end(sound=True)
 
 
 def test_a_break_does_not_wait_for_stuck_workers():

@@ -20,9 +20,10 @@ from ray.cluster_utils import Cluster
 from support import run_script, same, through_json
 
 import batchline as bl
-from batchline._workers import actors
+from batchline._context.running import heartbeat
+from batchline._workers import actors, manager
 from batchline._workers.manager import WorkerLease, WorkerManager
-from batchline._workers.protocol import WorkerConfig
+from batchline._workers.protocol import AnyWorker, WorkerConfig
 
 hush_ray()
 
@@ -240,10 +241,29 @@ def test_a_timeout_names_the_sample(cluster):
     with on_ray(dataset, timeout=600) as loader:
         batches = iter(loader)
         next(batches)
-        queue = batches._lease._handle.queue
+        [queue] = [handle.queue for handle in manager._handles if handle.queue is not None]
         queue._config = dataclasses.replace(queue._config, timeout=1.0)  # the start may take any time
         with pytest.raises(bl.LoaderTimeout, match="worker 0 is in the sample at index 6"):
             next(batches)
+
+
+def test_a_heartbeat_starts_the_timeout_afresh(cluster):
+    class Replaying:
+        def start(self, info, own_process):
+            pass
+
+        def __call__(self, task):
+            for _ in range(task.value):
+                time.sleep(0.05)
+                heartbeat()
+            return task.value
+
+    lease = WorkerLease(WorkerManager(), WorkerConfig(1, "ray", timeout=600), Replaying())
+    results = lease.run([AnyWorker(0), AnyWorker(40)])
+    next(results)
+    lease._handle.queue._config = dataclasses.replace(lease.config, timeout=1.0)  # the start may take any time
+    assert next(results)[1] == 40
+    lease.end(sound=True)
 
 
 def test_closing_ends_a_wait_in_another_thread(cluster, tmp_path):

@@ -4,25 +4,29 @@ import ctypes
 import functools
 import random
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
 from batchline._native.core import mix, mix_each
 
+if TYPE_CHECKING:
+    import torch
+
 # All three are Mersenne twisters, so one seed would give them the same numbers.
 _PYTHON, _NUMPY, _TORCH = 3, 4, 5
 _TWISTER_PAIRS = np.arange(312)
 
-_PYTHON_GENERATOR: Any = vars(random)["_inst"]
+_PYTHON_GENERATOR = vars(random)["_inst"]
 
-GlobalState = tuple[Any, Any, Any]
+_PythonState: TypeAlias = tuple[int, tuple[int, ...], float | None]
+GlobalState: TypeAlias = tuple[_PythonState | None, Mapping[str, object] | None, "torch.Tensor | None"]
 Restore = Callable[[], None]
 
 
-def default_generator() -> Any:
+def default_generator() -> "torch.Generator | None":
     return getattr(sys.modules.get("torch"), "default_generator", None)
 
 
@@ -99,7 +103,7 @@ def _mark_numpy() -> Restore:
     kept = words.copy()
     # Normal values are made in pairs. If one was waiting, drawing it leaves the twister where it is.
     waiting = np.random.standard_normal()
-    state: Any = ("MT19937", kept[:-1].tolist(), int(kept[-1]), 1, waiting) if words[-1] == kept[-1] else None
+    state = ("MT19937", kept[:-1].tolist(), int(kept[-1]), 1, waiting) if words[-1] == kept[-1] else None
 
     def restore() -> None:
         words[:] = kept
@@ -112,7 +116,7 @@ def _mark_numpy() -> Restore:
 
 
 @functools.lru_cache(1)
-def _twister_words(bits: Any) -> Any:
+def _twister_words(bits: "np.random.BitGenerator") -> np.ndarray | None:
     """A view of the twister's 624 words and its position, if they lie where they should."""
     if type(bits) is not np.random.MT19937:
         return None

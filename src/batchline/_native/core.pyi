@@ -1,8 +1,10 @@
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from batchline._types import Batch, Sample
 
 _Allocator: TypeAlias = Callable[[int], NDArray[np.uint8]]
 
@@ -15,7 +17,7 @@ def mix_each(key: int, words: ArrayLike, /) -> NDArray[np.uint64]:
 def permute(positions: ArrayLike, n: int, seed: int, /) -> NDArray[np.int64]:
     """What stands at `positions` in the seed's permutation of 0 … n-1."""
 
-def empty(shape: int | Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
+def empty(shape: int | Sequence[int], dtype: DTypeLike) -> np.ndarray:
     """An uninitialised array in batch memory, which is reused once no view of it is left."""
 
 def free_idle_memory() -> None:
@@ -24,30 +26,30 @@ def free_idle_memory() -> None:
 def swap_allocator(allocator: _Allocator | None) -> _Allocator | None:
     """Make `empty` take its larger arrays from `allocator` on this thread; returns the one before."""
 
-def stack(arrays: Sequence[Any], /) -> NDArray[Any] | None:
+def stack(arrays: Sequence[Sample], /) -> np.ndarray | None:
     """The arrays stacked in batch memory, or `None` unless all are plain, contiguous and alike."""
 
-def stack_tensors(tensors: Sequence[Any], out: Any, /) -> bool:
+def stack_tensors(tensors: Sequence[Sample], out: Batch, /) -> bool:
     """Fill the tensor `out`, unless its rows and the tensors are not all plain, contiguous and alike."""
 
 class Gather:
     """Picks the same rows from each of several arrays. The indices are checked."""
 
-    def __init__(self, arrays: Iterable[NDArray[Any]], /) -> None: ...
-    def __call__(self, indices: ArrayLike, /) -> tuple[NDArray[Any], ...]: ...
+    def __init__(self, arrays: Iterable[np.ndarray], /) -> None: ...
+    def __call__(self, indices: ArrayLike, /) -> tuple[np.ndarray, ...]: ...
 
 class Gatherers:
     """Native threads that run gathers in the order given."""
 
     def __init__(self, count: int, /) -> None: ...
     def submit(self, gather: Gather, indices: ArrayLike, /) -> None: ...
-    def take(self) -> tuple[NDArray[Any], ...]:
+    def take(self) -> tuple[np.ndarray, ...]:
         """The oldest gather's result."""
 
     def close(self) -> None: ...
 
-def address_of(array: NDArray[Any], /) -> int: ...
+def address_of(array: np.ndarray, /) -> int: ...
 def collate_flat(
-    samples: Sequence[Any], otherwise: Callable[[tuple[Any, ...], Sequence[Any]], Any], /
-) -> tuple[Any, bool] | None:
+    samples: Sequence[Sample], otherwise: Callable[[tuple[Sample, ...], Sequence[Sample]], Batch], /
+) -> tuple[Batch, bool] | None:
     """The batch of like dicts or tuples, else `None`; and whether no field had to go to `otherwise(path, values)`."""

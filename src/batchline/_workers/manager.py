@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Generic, Protocol, cast
 
 from batchline._workers.failure import Failure
+from batchline._workers.limits import naming_ulimits
 from batchline._workers.prefetch import PrefetchQueue
 from batchline._workers.protocol import Interrupted, Job, Pool, ResultT, TaskT, WorkerConfig
 
@@ -40,7 +41,9 @@ class _PoolHandle:
     def open(self, config: WorkerConfig, job: Job[TaskT, ResultT]) -> PrefetchQueue[TaskT, ResultT]:
         if self.queue is None or self._started_for != (config, job):
             self.shutdown()
-            self.queue, self._started_for = PrefetchQueue(self._pool(config, job), config, job), (config, job)
+            with naming_ulimits(f"starting {config.count} workers"):
+                pool = self._pool(config, job)
+            self.queue, self._started_for = PrefetchQueue(pool, config, job), (config, job)
             # Anew each time, to run before multiprocessing's own handler, which waits for workers without a limit.
             atexit.unregister(_shutdown_all)
             atexit.register(_shutdown_all)
@@ -150,5 +153,7 @@ def _inline(job: Job[TaskT, ResultT], tasks: Iterable[TaskT]) -> Iterator[tuple[
     for task in tasks:
         try:
             yield task, job(task)
+            continue
         except Exception as error:
-            yield task, Failure(error)
+            failure = Failure(error)
+        yield task, failure  # outside the handler, where this generator would hold the error

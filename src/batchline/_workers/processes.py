@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Generic, cast
 from batchline._context.running import HEARTBEAT, PLACE, SLOT, STOP, WorkerInfo
 from batchline._workers.child import BOOTING, STARTING, serve
 from batchline._workers.libraries import thread_pools
+from batchline._workers.limits import ulimits
 from batchline._workers.numa import Binding, bindings
 from batchline._workers.pickling import PickledJob
 from batchline._workers.protocol import Job, PendingTask, ResultT, TaskT, WorkerConfig
@@ -34,6 +35,12 @@ _MOST_SENT = 64
 # A worker that is told to end finishes its sample, which may hold a lock or be writing a file. The consumer waits
 # only a moment for that, and leaves the rest of the wait to a thread.
 _MOMENT_SECONDS, _GRACE_SECONDS = 0.2, 5.0
+_LIMITS_THAT_KILL: dict[int, list[str]] = {
+    signal.SIGKILL: ["-t"],
+    signal.SIGXCPU: ["-t"],
+    signal.SIGXFSZ: ["-f"],
+    signal.SIGABRT: ["-v", "-d"],
+}
 
 
 class _Child(Generic[TaskT, ResultT]):
@@ -131,6 +138,10 @@ class ProcessPool(RestartingPool[TaskT, ResultT]):
         if (task := self._pickled(pending)) is not None:
             number = pending.task.worker
             self._enqueue(self._least_loaded() if number is None else number, [task])
+
+    def _request(self, task: TaskT) -> bytes:
+        self._slots.file.check_size(len(request := self._pickle(task)))
+        return request
 
     def _least_loaded(self) -> int:
         """Among equals, the workers take turns."""
@@ -243,4 +254,6 @@ def _how_it_ended(code: int) -> str:
         return f"it ended with exit code {code}"
     name = signal.Signals(-code).name if -code in set(signal.Signals) else str(-code)
     hint = ", as happens when memory runs out" if -code == signal.SIGKILL else ""
+    if limits := ulimits(*_LIMITS_THAT_KILL.get(-code, ())):
+        hint += f"; {limits}"
     return f"it is killed by signal: {signal.strsignal(-code)} ({name}{hint})"

@@ -8,6 +8,7 @@ from typing import Generic
 
 from batchline._errors import WorkerError
 from batchline._workers.failure import Failure
+from batchline._workers.limits import naming_ulimits
 from batchline._workers.pickling import Pickler
 from batchline._workers.protocol import Job, PendingTask, ResultT, TaskT, WorkerConfig
 
@@ -68,10 +69,13 @@ class RestartingPool(Generic[TaskT, ResultT]):
             self.close()
             raise
 
+    def _request(self, task: TaskT) -> bytes:
+        return self._pickle(task)
+
     def _pickled(self, pending: PendingTask[TaskT, ResultT]) -> InFlight[TaskT, ResultT] | None:
         """The task, ready to be sent; `None` if it cannot be, and has failed."""
         try:
-            return InFlight(pending, self._pickle(pending.task))
+            return InFlight(pending, self._request(pending.task))
         except Exception as error:
             error.add_note(f"while pickling {self._job.describe(pending.task, -1)} to send it to a worker")
             pending.finish(Failure(error))
@@ -98,7 +102,8 @@ class RestartingPool(Generic[TaskT, ResultT]):
                 whole = f" ({self._job.describe(culprit.pending.task, -1)})" if death.place >= 0 else ""
                 error = WorkerError(f"{what}. The same batch{whole} has now killed two workers{cause}")
                 culprit.pending.finish(Failure(error))
-        self._spawn(death.worker)
+        with naming_ulimits("replacing a dead worker"):
+            self._spawn(death.worker)
         self.restarts += 1
         self._last_restart = time.monotonic()
         again = [task for task in unanswered if not task.pending.done]

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from batchline._context.running import PROGRESS_BYTES
 from batchline._native.process import Mapping, free_pages
+from batchline._workers.limits import naming_ulimits, ulimits
 
 _STRIDE = 1 << 36
 _LEAST_MAPPED = 1 << 20
@@ -38,14 +39,23 @@ class SlotFile:
         """A mapping of at least the slot's first `size` bytes. Earlier, smaller ones stay valid beside it."""
         mapping = self._mappings.get(slot)
         if mapping is None or mapping.size < size:
-            if size > self.stride:
-                raise MemoryError(f"a batch of {size:,} bytes is past the limit of {self.stride:,} for process workers")
+            self.check_size(size)
             size = min(self.stride, max(_LEAST_MAPPED, 1 << (size - 1).bit_length()))
-            mapping = self._mappings[slot] = Mapping(self.fd, slot * self.stride, size)
+            with naming_ulimits("mapping a batch's shared memory"):
+                mapping = self._mappings[slot] = Mapping(self.fd, slot * self.stride, size)
         return mapping
+
+    def check_size(self, size: int, reserved: int = 0) -> None:
+        if size > self.stride - reserved:
+            problem = f"a batch of {size:,} bytes is past the limit of {self.stride - reserved:,} for process workers"
+            raise MemoryError(problem if self.stride == _STRIDE else f"{problem}. {_file_limit_advice()}")
 
     def unmap(self, slot: int) -> None:
         self._mappings.pop(slot, None)
+
+
+def _file_limit_advice() -> str:
+    return f"Their shared memory is one file, and {ulimits('-f')}: raise that, or use fewer workers, or threads"
 
 
 class _Duplicate(Protocol):
@@ -106,6 +116,8 @@ class Slots:
         limited = 0 <= limit < _STRIDE * _MOST_SLOTS * 2
         self._most = 8 * most_idle if limited else _MOST_SLOTS
         stride = min(_STRIDE, limit // (2 * self._most) >> 16 << 16) if limited else _STRIDE
+        if not stride:
+            raise MemoryError(f"process workers have no room for their batches. {_file_limit_advice()}")
         self.file = SlotFile(_anonymous_file(), stride)
         self.released = ReleasedSlots()  # finalizers append, on any thread
         self.released.room, self.released.owner = most_idle, os.getpid()
@@ -125,7 +137,7 @@ class Slots:
     def take_line(self) -> int:
         """For a new worker's progress: not that of one which may still be ending."""
         self._lines += 1
-        return self._lines % (_LEAST_MAPPED // 64)
+        return self._lines % (min(_LEAST_MAPPED, self.file.stride) // 64)
 
     def take(self, worker: int) -> int:
         """A slot for a task: if possible one that this worker has mapped, and whose pages are on its node."""
@@ -139,7 +151,8 @@ class Slots:
             slot = self._empty.pop()
         else:
             slot = self._count
-            os.ftruncate(self.file.fd, (slot + 1) * self.file.stride)
+            with naming_ulimits("growing the workers' shared memory"):
+                os.ftruncate(self.file.fd, (slot + 1) * self.file.stride)
             self._count += 1
         self._last_user[slot] = worker
         return slot

@@ -33,14 +33,16 @@ class ThreadPool(Generic[TaskT, ResultT]):
         self._current: list[PendingTask[TaskT, ResultT] | None] = [None] * config.count
         self._progress = [progress_cells() for _ in range(config.count)]
         self._closed = False
-        self._threads = [
-            threading.Thread(
-                target=self._serve, args=(config, worker, binding), name=f"batchline-{worker}", daemon=True
-            )
-            for worker, binding in enumerate(bindings(config.numa, config.count))
-        ]
-        for thread in self._threads:
-            thread.start()
+        self._threads: list[threading.Thread] = []
+        try:
+            for worker, binding in enumerate(bindings(config.numa, config.count)):
+                arguments = (config, worker, binding)
+                thread = threading.Thread(target=self._serve, args=arguments, name=f"batchline-{worker}", daemon=True)
+                thread.start()
+                self._threads.append(thread)
+        except BaseException:
+            self.close()
+            raise
 
     def _serve(self, config: WorkerConfig, worker: int, binding: Binding | None) -> None:
         running.worker, running.progress = config.info(worker), self._progress[worker]

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from batchline._native.core import address_of, empty
 from batchline._native.process import Mapping
 from batchline._types import Batch
+from batchline._workers.failure import Failure
 from batchline._workers.pickling import INLINE_BELOW, Pickler, Reduced, short_dtype
 from batchline._workers.slots import SlotFile, Slots, slot_view
 
@@ -20,6 +21,8 @@ MESSAGE = struct.Struct("4q")
 TASK, SHUTDOWN, RESULT, HELD_RESULT, RELEASED = range(5)
 
 _MOST_MAPPED = 64
+# A batch leaves this much of its slot free, for the error that says that it is too large.
+_ROOM_FOR_AN_ERROR = 16 << 10
 # An array smaller than this part of its slot is copied out, or a kept list of labels would keep every image.
 _SMALL_PART = 16
 
@@ -43,8 +46,9 @@ class SlotWriter(Pickler):
     def begin(self, slot: int) -> None:
         self._slot, self._used = slot, 0
 
-    def allocate(self, size: int) -> NDArray[np.uint8]:
+    def allocate(self, size: int, reserved: int = _ROOM_FOR_AN_ERROR) -> NDArray[np.uint8]:
         slot, start = self._slot, self._used
+        self._slots.check_size(start + size, reserved)
         mapping = self._slots.mapping(slot, start + size)
         self._used = start + size + -size % 64
         known, populated = self._populated.pop(slot, (None, 0))
@@ -69,9 +73,16 @@ class SlotWriter(Pickler):
         return start
 
     def write(self, result: object) -> tuple[int, int]:
-        pickled = self(result)
+        if not isinstance(result, Failure):
+            return self._write(self(result), _ROOM_FOR_AN_ERROR)
+        try:
+            return self._write(self(result), 0)
+        except MemoryError:
+            return self._write(self(result.shortened(_ROOM_FOR_AN_ERROR // 16)), 0)
+
+    def _write(self, pickled: bytes, reserved: int) -> tuple[int, int]:
         start, size = self._used, len(pickled)
-        self.allocate(size).data[:] = pickled
+        self.allocate(size, reserved).data[:] = pickled
         return start, start + size
 
     def end(self) -> tuple[bool, list[int]]:
