@@ -51,6 +51,7 @@ void copy_rows(char* out, const std::vector<const char*>& sources, size_t bytes)
 // The arrays stacked in batch memory, or None unless all are plain, contiguous and alike.
 nb::object stack(nb::handle sequence);
 
+void bind_bus_guard(nb::module_& m);
 void bind_flat(nb::module_& m);
 void bind_keys(nb::module_& m);
 void bind_memory(nb::module_& m);

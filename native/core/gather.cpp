@@ -1,8 +1,10 @@
 // Rows of several arrays, picked by index, into batch memory.
 #include <algorithm>
 #include <cstring>
+#include <string>
 #include <vector>
 
+#include "bus_errors.h"
 #include "copy.h"
 #include "gather.h"
 #include "nogil.h"
@@ -17,6 +19,9 @@ struct Field {
   size_t row;    // bytes in a row
   size_t piece;  // bytes in a row's longest contiguous stretch
   int loose;     // axes 1 .. loose - 1 are outside that stretch
+  // For a mapped file: bytes that must stay where they are, and what makes the exception if they do not.
+  std::vector<std::pair<const char*, std::string>> markers = {};
+  nb::object error = {};
 };
 
 namespace {
@@ -79,6 +84,39 @@ void copy(const Field& field, const int64_t* rows, size_t count, char* out) {
   }
 }
 
+// False if the field's file has changed. The markers come last, so that they vouch for what was copied.
+bool copy_checked(const Field& field, const int64_t* rows, size_t count, char* out) {
+  if (field.markers.empty()) return copy(field, rows, count, out), true;
+  bool same = true;
+  const auto read = [&] {
+    copy(field, rows, count, out);
+    for (const auto& [place, expected] : field.markers) {
+      (void)*static_cast<const volatile char*>(place);
+      same &= memcmp(place, expected.data(), expected.size()) == 0;
+    }
+  };
+  return guarded(read) && same;
+}
+
+[[noreturn]] void raise_changed(const Field& field) {
+  const nb::object error = field.error();
+  PyErr_SetObject(error.type().ptr(), error.ptr());
+  throw nb::python_error();
+}
+
+// Each marker's array must be a view of the field's own mapping, which the field keeps alive.
+void add_guard(Field& field, nb::handle guard) {
+  for (nb::handle marker : nb::object(guard[0])) {
+    const nb::object place = marker[0];
+    const auto expected = nb::cast<nb::bytes>(marker[1]);
+    if (!PyArray_Check(place.ptr()) || !PyArray_IS_C_CONTIGUOUS(array_of(place)) ||
+        size_t(PyArray_NBYTES(array_of(place))) < std::max<size_t>(1, expected.size()))
+      throw nb::value_error("a marker needs a contiguous array that is as long as its bytes");
+    field.markers.emplace_back(PyArray_BYTES(array_of(place)), std::string(expected.c_str(), expected.size()));
+  }
+  field.error = guard[1];
+}
+
 Field describe(nb::handle object) {
   if (!PyArray_Check(object.ptr())) throw nb::type_error("expected a NumPy array");
   PyArrayObject* array = array_of(object);
@@ -102,9 +140,11 @@ Field describe(nb::handle object) {
 }
 
 struct Gather {
-  explicit Gather(nb::iterable arrays) {
+  Gather(nb::iterable arrays, nb::handle guards) {
     for (nb::handle array : arrays) {
       fields.push_back(describe(array));
+      const nb::object guard = guards.is_none() ? nb::none() : nb::object(guards[fields.size() - 1]);
+      if (!guard.is_none()) add_guard(fields.back(), guard);
       length = std::min(length, uint64_t(fields.back().shape[0]));
       row_bytes += fields.back().row;
     }
@@ -116,12 +156,33 @@ struct Gather {
 };
 
 nb::object gather_now(nb::pointer_and_handle<Gather> self, nb::handle indices) {
-  const Work work = plan_work(self.h, indices);
+  Work work = plan_work(self.h, indices);
   {
     NoGil nogil(work.rows.size() * self.p->row_bytes >= kWorthReleasing);
     work.run();
   }
-  return work.result;
+  return work.finish();
+}
+
+// One row of the first array, in ordinary memory.
+nb::object one_row(const Gather& gather, int64_t index) {
+  const Field& field = gather.fields.at(0);
+  const int64_t length = field.shape[0], row = index < 0 ? index + length : index;
+  if (row < 0 || row >= length) {
+    PyErr_Format(PyExc_IndexError, "index %lld is out of range for a length of %lld", static_cast<long long>(index),
+                 static_cast<long long>(length));
+    throw nb::python_error();
+  }
+  auto* dtype = reinterpret_cast<PyArray_Descr*>(field.dtype.inc_ref().ptr());
+  nb::object out = checked(PyArray_Empty(int(field.shape.size()) - 1, field.shape.data() + 1, dtype, 0));
+  bool whole;
+  {
+    NoGil nogil(field.row >= kWorthReleasing);
+    if (!field.markers.empty()) catch_bus_errors();
+    whole = copy_checked(field, &row, 1, PyArray_BYTES(array_of(out)));
+  }
+  if (!whole) raise_changed(field);
+  return checked(PyArray_Return(array_of(out.release())));
 }
 
 }  // namespace
@@ -147,13 +208,25 @@ Work plan_work(nb::handle owner, nb::handle indices) {
   return work;
 }
 
-void Work::run() const {
-  for (size_t f = 0; f < fields->size(); ++f)
-    copy((*fields)[f], rows.data(), rows.size(), PyArray_BYTES(array_of(PyTuple_GET_ITEM(result.ptr(), f))));
+void Work::run() {
+  if (std::any_of(fields->begin(), fields->end(), [](const Field& field) { return !field.markers.empty(); }))
+    catch_bus_errors();
+  for (size_t f = 0; f < fields->size() && !failed; ++f) {
+    char* out = PyArray_BYTES(array_of(PyTuple_GET_ITEM(result.ptr(), f)));
+    if (!copy_checked((*fields)[f], rows.data(), rows.size(), out)) failed = &(*fields)[f];
+  }
+}
+
+nb::object Work::finish() const {
+  if (failed) raise_changed(*failed);
+  return result;
 }
 
 void bind_gather(nb::module_& m) {
-  nb::class_<Gather>(m, "Gather").def(nb::init<nb::iterable>()).def("__call__", &gather_now);
+  nb::class_<Gather>(m, "Gather")
+      .def(nb::init<nb::iterable, nb::handle>(), nb::arg("arrays"), nb::arg("guards") = nb::none())
+      .def("__call__", &gather_now)
+      .def("row", &one_row);
 }
 
 }  // namespace bl

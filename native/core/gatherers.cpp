@@ -18,7 +18,12 @@ namespace {
 class Gatherers {
  public:
   explicit Gatherers(int count) {
-    for (int i = 0; i < count; ++i) shared_->threads.emplace_back([this] { serve(); });
+    try {
+      for (int i = 0; i < count; ++i) shared_->threads.emplace_back([this] { serve(); });
+    } catch (...) {
+      close();  // destroying a thread that still runs would end the process
+      throw;
+    }
   }
   ~Gatherers() { close(); }
 
@@ -43,7 +48,7 @@ class Gatherers {
       }
     }
     const Entry entry = pop();
-    return entry.work.result;
+    return entry.work.finish();
   }
 
   void close() {

@@ -16,6 +16,7 @@ void bl::Integers::check_below(uint64_t n, const char* what) const {
 NB_MODULE(core, m) {
   if (_import_array() < 0) throw nb::python_error();
   nb::set_leak_warnings(false);  // a script may well end with live loaders
+  bl::bind_bus_guard(m);
   bl::bind_keys(m);
   bl::bind_memory(m);
   bl::bind_gather(m);

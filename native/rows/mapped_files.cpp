@@ -8,6 +8,8 @@
 #include <algorithm>
 #include <cerrno>
 
+#include "bus_errors.h"
+
 namespace bl {
 namespace {
 
@@ -39,15 +41,27 @@ class Descriptor {
 }  // namespace
 
 MappedFiles::MappedFiles(std::vector<std::string> paths, std::vector<int64_t> sizes, int64_t most_mapped)
-    : paths_(std::move(paths)), sizes_(std::move(sizes)), most_mapped_(most_mapped), data_(paths_.size()) {}
+    : paths_(std::move(paths)), sizes_(std::move(sizes)), most_mapped_(most_mapped), mapped_(paths_.size()) {}
 
 MappedFiles::~MappedFiles() {
-  for (size_t file = 0; file < data_.size(); ++file) {
-    if (const char* data = data_[file].load()) {
+  for (size_t file = 0; file < mapped_.size(); ++file) {
+    if (const char* data = mapped_[file].data.load()) {
       munmap(const_cast<char*>(data), sizes_[file]);
       --mappings;
     }
   }
+}
+
+// Threads that map a file at once store the same values.
+bool MappedFiles::mark_end(size_t file, const char* data) {
+  const int64_t page = getpagesize(), last_page = (sizes_[file] - 1) / page * page;
+  return guarded([&] {
+    int64_t last = sizes_[file] - 1;
+    while (last > last_page && !data[last]) --last;
+    mapped_[file].last = last;
+    mapped_[file].last_byte = data[last];
+    mapped_[file].sum = checksum(data, last);
+  });
 }
 
 const char* MappedFiles::map(size_t file) {
@@ -57,8 +71,12 @@ const char* MappedFiles::map(size_t file) {
   opened.expect(file, sizes_[file]);
   void* data = mmap(nullptr, sizes_[file], PROT_READ, MAP_SHARED, opened.fd, 0);
   if (data == MAP_FAILED) return nullptr;
+  if (!mark_end(file, static_cast<const char*>(data))) {
+    munmap(data, sizes_[file]);
+    throw FileFailure{file, 0};
+  }
   const char* rival = nullptr;
-  if (!data_[file].compare_exchange_strong(rival, static_cast<const char*>(data))) {
+  if (!mapped_[file].data.compare_exchange_strong(rival, static_cast<const char*>(data))) {
     munmap(data, sizes_[file]);
     return rival;
   }

@@ -10,6 +10,7 @@
 #include <deque>
 #include <optional>
 
+#include "bus_errors.h"
 #include "copy.h"
 #include "mapped_files.h"
 #include "nogil.h"
@@ -57,9 +58,9 @@ std::vector<std::string> names(const std::vector<nb::bytes>& paths) {
   return result;
 }
 
-class Reader {
+class RowGather {
  public:
-  Reader(const std::vector<nb::bytes>& paths, const std::vector<int64_t>& sizes, const std::vector<int64_t>& rows,
+  RowGather(const std::vector<nb::bytes>& paths, const std::vector<int64_t>& sizes, const std::vector<int64_t>& rows,
          const std::vector<FieldArguments>& fields, int64_t most_mapped)
       : files_(names(paths), sizes, most_mapped), starts_{0} {
     if (sizes.size() != paths.size() || rows.size() != paths.size())
@@ -96,12 +97,14 @@ class Reader {
     }
     try {
       NoGil released(total_bytes > kKeepGilBytes);
+      catch_bus_errors();
       Place places[kBlock];
       for (size_t at = 0; at < n; at += kBlock) {
         const size_t count = std::min(kBlock, n - at);
         for (size_t i = 0; i < count; ++i) places[i] = locate(indices[at + i]);
         for (size_t k = 0; k < fields_.size(); ++k)
           copy_block(fields_[k], places, count, static_cast<char*>(buffers[k].view.buf) + at * fields_[k].out_bytes());
+        check_files(places, count);
       }
     } catch (const FileFailure& failure) {
       return std::pair(failure.file, failure.code);
@@ -144,15 +147,33 @@ class Reader {
       from[i] = data ? data + field.offset(places[i]) : nullptr;
       all_mapped &= data != nullptr;
     }
-    if (all_mapped) return field.copier.copy(from, n, field.count, out);
+    if (all_mapped && guarded([&] { field.copier.copy(from, n, field.count, out); })) return;
+    // Row by row, which also finds the file that has changed.
     std::vector<char> unmapped(field.bytes() + 1);
-    for (size_t i = 0; i < n; ++i) {
+    for (size_t i = 0; i < n; ++i, out += field.out_bytes()) {
       if (!from[i]) {
         files_.read(places[i].file, field.offset(places[i]), field.bytes(), unmapped.data());
         from[i] = unmapped.data();
+        field.copier.copy(from + i, 1, field.count, out);
+      } else if (!guarded([&] { field.copier.copy(from + i, 1, field.count, out); })) {
+        throw FileFailure{places[i].file, 0};
       }
-      field.copier.copy(from + i, 1, field.count, out + i * field.out_bytes());
     }
+  }
+
+  // After the copy, so that it vouches for what was copied. One file a block gets the dearer check.
+  void check_files(const Place* places, size_t n) const {
+    volatile size_t file = places[0].file;
+    bool same = false;
+    const auto check = [&] {
+      if (!files_.ends_as_before(file)) return;
+      for (size_t i = 1; i < n && starts_.size() > 2; ++i) {
+        file = places[i].file;
+        if (!files_.is_whole(places[i].file)) return;
+      }
+      same = true;
+    };
+    if (!guarded(check) || !same) throw FileFailure{file, 0};
   }
 
   MappedFiles files_;
@@ -166,9 +187,10 @@ class Reader {
 }  // namespace bl
 
 NB_MODULE(rows, m) {
+  bl::import_bus_guard();
   nb::set_leak_warnings(false);  // a daemon thread may still hold a reader at exit
-  nb::class_<bl::Reader>(m, "Reader")
+  nb::class_<bl::RowGather>(m, "RowGather")
       .def(nb::init<const std::vector<nb::bytes>&, const std::vector<int64_t>&, const std::vector<int64_t>&,
                     const std::vector<bl::FieldArguments>&, int64_t>())
-      .def("gather", &bl::Reader::gather);
+      .def("gather", &bl::RowGather::gather);
 }

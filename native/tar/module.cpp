@@ -1,5 +1,6 @@
 #include <system_error>
 
+#include "bus_errors.h"
 #include "index.h"
 #include "nogil.h"
 #include "scanner.h"
@@ -40,6 +41,7 @@ nb::bytes build_index(int fd, uint64_t size) {
 }  // namespace
 
 NB_MODULE(tar, module) {
+  bl::import_bus_guard();
   damage_type = PyErr_NewException("batchline._native.tar.Damage", nullptr, nullptr);
   unreadable_type = PyErr_NewException("batchline._native.tar.Unreadable", nullptr, nullptr);
   module.attr("Damage") = nb::handle(damage_type);

@@ -10,7 +10,7 @@
 #include <algorithm>
 #include <system_error>
 
-#include "guarded_copy.h"
+#include "bus_errors.h"
 
 namespace bl::tar {
 namespace {

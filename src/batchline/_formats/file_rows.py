@@ -6,24 +6,23 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from batchline._errors import FormatError
+from batchline._formats.mapped_array import changed
 from batchline._native.core import empty
-from batchline._native.rows import Reader
+from batchline._native.rows import RowGather
 
 # Half of what Linux allows a process by default. Files past this are opened and closed for each read.
 MOST_MAPPED = 32_000
 
 
 @dataclass(frozen=True)
-class Field:
+class RowField:
     """Row r of file f is an array of `shape` and `dtype`, at byte `offsets[f] + r * stride`."""
 
-    dtype: np.dtype[Any]
+    dtype: np.dtype
     shape: tuple[int, ...]
     stride: int
     offsets: Sequence[int]
@@ -33,22 +32,22 @@ class FileRows:
     """Gathers rows, floats as `float32` and integers as `int64`. Files are mapped on first use, not kept open."""
 
     def __init__(
-        self, paths: Sequence[str], sizes: Sequence[int], rows: Sequence[int], fields: Sequence[Field]
+        self, paths: Sequence[str], sizes: Sequence[int], rows: Sequence[int], fields: Sequence[RowField]
     ) -> None:
         self._arguments = (paths, sizes, rows, fields)
-        self._paths, self._sizes = paths, sizes
+        self._paths = paths
         self.starts = [0, *itertools.accumulate(rows)]
         self._outputs = [(f.shape, np.dtype(np.float32 if f.dtype.kind == "f" else np.int64)) for f in fields]
         layouts = [(f.dtype.str[1:], math.prod(f.shape), f.stride, f.offsets) for f in fields]
-        self._reader = Reader([os.fsencode(path) for path in paths], sizes, rows, layouts, MOST_MAPPED)
+        self._native = RowGather([os.fsencode(path) for path in paths], sizes, rows, layouts, MOST_MAPPED)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return FileRows, self._arguments
 
     def __len__(self) -> int:
         return self.starts[-1]
 
-    def gather(self, indices: ArrayLike) -> list[NDArray[Any]]:
+    def gather(self, indices: ArrayLike) -> list[np.ndarray]:
         """One batch array for each field."""
         rows = np.asarray(indices)
         if rows.ndim != 1 or (rows.dtype.kind not in "iu" and rows.size):
@@ -57,7 +56,7 @@ class FileRows:
         self._fill(np.ascontiguousarray(rows, np.int64), outs)
         return outs
 
-    def row(self, index: int) -> list[Any]:
+    def row(self, index: int) -> list[np.ndarray]:
         """One row of each field, in ordinary memory."""
         if not -len(self) <= index < len(self):
             raise IndexError(f"index {index} is out of range for {len(self)} samples")
@@ -71,12 +70,9 @@ class FileRows:
         file = bisect.bisect_right(self.starts, index) - 1
         return self._paths[file], index - self.starts[file]
 
-    def _fill(self, indices: NDArray[np.int64], outs: list[NDArray[Any]]) -> None:
-        if failure := self._reader.gather(indices, outs):
+    def _fill(self, indices: NDArray[np.int64], outs: list[np.ndarray]) -> None:
+        if failure := self._native.gather(indices, outs):
             file, code = failure
             if code:
                 raise OSError(code, os.strerror(code), self._paths[file])
-            raise FormatError(
-                f"{self._paths[file]} has changed since the dataset was opened: it no longer has "
-                f"{self._sizes[file]} bytes"
-            )
+            raise changed(self._paths[file])

@@ -7,6 +7,8 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from batchline._types import Batch, Sample
 
 _Allocator: TypeAlias = Callable[[int], NDArray[np.uint8]]
+# For an array in a mapped file: views of the mapping with the bytes that they must start with, and the error if not.
+_Guard: TypeAlias = tuple[Sequence[tuple[np.ndarray, bytes]], Callable[[], Exception]]
 
 def mix(key: int, /, *words: int) -> int:
     """A new 64-bit key, from hashing in each word in turn."""
@@ -26,17 +28,19 @@ def free_idle_memory() -> None:
 def swap_allocator(allocator: _Allocator | None) -> _Allocator | None:
     """Make `empty` take its larger arrays from `allocator` on this thread; returns the one before."""
 
-def stack(arrays: Sequence[Sample], /) -> np.ndarray | None:
+def stack(arrays: Sequence[object], /) -> np.ndarray | None:
     """The arrays stacked in batch memory, or `None` unless all are plain, contiguous and alike."""
 
-def stack_tensors(tensors: Sequence[Sample], out: Batch, /) -> bool:
+def stack_tensors(tensors: Sequence[object], out: Batch, /) -> bool:
     """Fill the tensor `out`, unless its rows and the tensors are not all plain, contiguous and alike."""
 
 class Gather:
     """Picks the same rows from each of several arrays. The indices are checked."""
 
-    def __init__(self, arrays: Iterable[np.ndarray], /) -> None: ...
+    def __init__(self, arrays: Iterable[np.ndarray], guards: Sequence[_Guard | None] | None = None) -> None: ...
     def __call__(self, indices: ArrayLike, /) -> tuple[np.ndarray, ...]: ...
+    def row(self, index: int, /) -> np.ndarray | np.generic:
+        """One row of the first array, in ordinary memory."""
 
 class Gatherers:
     """Native threads that run gathers in the order given."""

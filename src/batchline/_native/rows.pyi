@@ -1,10 +1,9 @@
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-class Reader:
+class RowGather:
     """Rows of many files. A field is (item type such as "u2", items in a row, bytes between rows, offset per file)."""
 
     def __init__(
@@ -16,5 +15,5 @@ class Reader:
         most_mapped: int,
         /,
     ) -> None: ...
-    def gather(self, indices: NDArray[np.int64], outs: list[NDArray[Any]], /) -> tuple[int, int] | None:
-        """Fill one array per field, integers as `int64`. A failure is (file, errno), with 0 for a changed size."""
+    def gather(self, indices: NDArray[np.int64], outs: list[np.ndarray], /) -> tuple[int, int] | None:
+        """Fill one array per field, integers as `int64`. A failure is (file, errno), with 0 for a changed file."""

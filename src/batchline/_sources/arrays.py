@@ -1,21 +1,25 @@
 """Rows of arrays, memory maps and tensors."""
 
-import mmap
 import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence, Sized
+from itertools import compress
+from typing import TypeAlias
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from batchline._collate.default import collate_at
 from batchline._collate.tensors import is_plain_tensor, one_kind, raw_view, to_tensor, torch_module
 from batchline._collate.tree import copied, is_tensor
 from batchline._context.user_code import is_a
-from batchline._errors import FormatError
+from batchline._formats.mapped_array import MappedArray, guard_if_mapped, map_npy
 from batchline._native.core import Gather
 from batchline._sources.dataset import BuiltinDataset, DatasetSource, as_source
 from batchline._sources.protocol import NativeBatch, Source
+from batchline._types import Batch, Sample
+
+# Anything of the user's with a length and rows.
+Column: TypeAlias = Batch
 
 _IN_MEMORY = ("pandas", "polars", "pyarrow", "jax", "jaxlib", "xarray")
 
@@ -27,13 +31,13 @@ class Arrays(BuiltinDataset):
     else with a length and rows, such as a list or an HDF5 dataset, which is read row by row.
     """
 
-    def __init__(self, /, *arrays: Any, **named: Any) -> None:
+    def __init__(self, /, *arrays: Column, **named: Column) -> None:
         if bool(arrays) == bool(named):
             raise TypeError("Arrays takes one or more arrays, either all by position or all by name")
         self._set_up(arrays or tuple(named.values()), tuple(named) or None, bare=len(arrays) == 1)
 
     @classmethod
-    def _like(cls, container: Any) -> "Arrays":
+    def _like(cls, container: Batch) -> "Arrays":
         """Over a tuple or dict of arrays, with samples of the same structure."""
         self = cls.__new__(cls)
         if isinstance(container, tuple):
@@ -42,7 +46,13 @@ class Arrays(BuiltinDataset):
             self._set_up(tuple(container.values()), tuple(container), False)
         return self
 
-    def _set_up(self, given: Sequence[Any], names: Sequence[Any] | None, bare: bool, make: Any = None) -> None:
+    def _set_up(
+        self,
+        given: Sequence[Column],
+        names: Sequence[object] | None,
+        bare: bool,
+        make: Callable[..., Sample] | None = None,
+    ) -> None:
         self._names, self._bare, self._make = names, bare, make
         self._keys = names or range(len(given))
         self._columns = [_column(key, value) for key, value in zip(self._keys, given, strict=True)]
@@ -52,18 +62,21 @@ class Arrays(BuiltinDataset):
             raise ValueError(f"the arrays must have the same number of rows, but {found}")
         self._length = lengths[0]
         self._user_code = not all(
-            isinstance(c, np.ndarray | list | tuple | range) or is_tensor(c) or not as_source(c).runs_user_code
+            isinstance(c, np.ndarray | MappedArray | list | tuple | range)
+            or is_tensor(c)
+            or not as_source(c).runs_user_code
             for c in self._columns
         )
         self._tensors = any(map(is_tensor, self._columns))
         raw = [_raw(column) for column in self._columns]
-        self._gather = Gather([array for array in raw if array is not None])
         self._gathered = [array is not None for array in raw]
+        guards = [column.guard if isinstance(column, MappedArray) else None for column in self._columns]
+        self._gather = Gather([array for array in raw if array is not None], list(compress(guards, self._gathered)))
         self._finishes = [self._finish(column, array) for column, array in zip(self._columns, raw, strict=True)]
         self._direct = all(self._gathered) and not any(self._finishes)
         self._tuples = not (bare or names or make)
 
-    def _finish(self, column: Any, raw: NDArray[Any] | None) -> Callable[[Any], Any] | None:
+    def _finish(self, column: Column, raw: np.ndarray | None) -> Callable[[np.ndarray], Batch] | None:
         """What turns gathered rows into the batch's field, if they are not that already."""
         if raw is None:
             return None
@@ -77,14 +90,14 @@ class Arrays(BuiltinDataset):
     def __len__(self) -> int:
         return self._length
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: int) -> Sample:
         return self._pack(tuple([_row(column, index) for column in self._columns]))
 
     @property
-    def __getbatch__(self) -> Callable[[ArrayLike], Any] | None:
+    def __getbatch__(self) -> Callable[[ArrayLike], Batch] | None:
         return None if self._user_code else self._batch  # the user's code expects a random key for each sample
 
-    def _batch(self, indices: ArrayLike) -> Any:
+    def _batch(self, indices: ArrayLike) -> Batch:
         return self._batch_of(self._gather(indices), indices)
 
     def _as_source(self) -> Source:
@@ -96,7 +109,7 @@ class Arrays(BuiltinDataset):
     def _parts(self) -> list[object]:
         return self._columns
 
-    def _batch_of(self, rows: tuple[NDArray[Any], ...], indices: Any = None) -> Any:
+    def _batch_of(self, rows: tuple[np.ndarray, ...], indices: ArrayLike = ()) -> Batch:
         if self._direct:
             return rows if self._tuples else self._pack(rows)
         gathered = iter(rows)
@@ -109,33 +122,33 @@ class Arrays(BuiltinDataset):
         batch = self._pack(tuple(values))
         return batch if all(self._gathered) else one_kind(batch)
 
-    def _pack(self, values: tuple[Any, ...]) -> Any:
+    def _pack(self, values: tuple[Sample, ...]) -> Sample:
         if self._names:
             return dict(zip(self._names, values, strict=True))
         return values[0] if self._bare else self._make(values) if self._make else values
 
-    def __getstate__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> tuple[dict[str, object], list[Column]]:
         # A subclass's own attributes go along; what is derived is made again.
         rest = {name: value for name, value in vars(self).items() if name not in ("_gather", "_finishes", "_columns")}
-        return rest, [_portable(column) for column in self._columns]
+        return rest, self._columns
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
+    def __setstate__(self, state: tuple[dict[str, object], list[Column]]) -> None:
         vars(self).update(state[0])
         self._set_up(state[1], self._names, self._bare, self._make)
 
 
-def is_column(value: Any) -> bool:
+def is_column(value: Column) -> bool:
     """Whether `Arrays` takes this as one of its arrays."""
     return isinstance(value, list | range) or _is_npy(value) or bool(hasattr(value, "__array__") and np.ndim(value))
 
 
-def _is_npy(value: Any) -> bool:
+def _is_npy(value: object) -> bool:
     return isinstance(value, str | os.PathLike) and os.fspath(value).lower().endswith(".npy")
 
 
-def _column(key: Any, value: Any) -> Any:
+def _column(key: object, value: Column) -> Column:
     if isinstance(value, str | os.PathLike):
-        value = _map_npy(value)
+        value = map_npy(value)
     elif isinstance(value, Mapping) and value:
         return Arrays._like(value)
     elif type(value).__module__.partition(".")[0] in _IN_MEMORY and hasattr(value, "__array__"):
@@ -143,42 +156,37 @@ def _column(key: Any, value: Any) -> Any:
         kinds = [getattr(dtype, "kind", "O") for dtype in value.dtypes] if is_a(value, "pandas", "DataFrame") else ["O"]
         value = np.asarray(value, np.result_type(*value.dtypes) if set(kinds) <= set("biufc") else None)
     scalar = getattr(value, "ndim", None) == 0
-    has_rows = hasattr(value, "__len__") and hasattr(value, "__getitem__") and not scalar
-    if has_rows and not isinstance(value, bytes | Mapping) and not hasattr(value, "todense"):
-        return value
+    if isinstance(value, Sized) and hasattr(value, "__getitem__") and not scalar:
+        if isinstance(value, np.ndarray):
+            return guard_if_mapped(value)
+        if not isinstance(value, bytes | Mapping) and not hasattr(value, "todense"):
+            return value
     found = "a single number" if scalar else type(value).__name__
     raise TypeError(f"array {key!r} must be an array, a tensor, a list or the path of a .npy file, not {found}")
 
 
-def _map_npy(path: Any) -> NDArray[Any]:
-    from batchline._io.locations import local_only
-
-    try:
-        return np.lib.format.open_memmap(local_only(path), mode="r")
-    except OSError:
-        raise
-    except Exception as error:  # NumPy lets its header parser's exceptions through
-        raise FormatError(f"{os.fspath(path)} is not a whole .npy file of plain values: {error}") from error
-
-
-def _raw(column: Any) -> NDArray[Any] | None:
+def _raw(column: Column) -> np.ndarray | None:
     """The column's memory, if its rows can be copied as bytes."""
     if is_tensor(column):
         return raw_view(column) if is_plain_tensor(column) else None
+    if isinstance(column, MappedArray):
+        column = column.array
     # Text is left out because a batch holds strings in lists.
     if type(column) in (np.ndarray, np.memmap, np.recarray) and not column.dtype.hasobject:
         return None if column.ndim == 1 and column.dtype.kind in "SUT" else np.asarray(column)
     return None
 
 
-def _in_native_order(rows: NDArray[Any]) -> NDArray[Any]:
+def _in_native_order(rows: np.ndarray) -> np.ndarray:
     return rows.astype(rows.dtype.newbyteorder("="))
 
 
-def _row(column: Any, index: Any) -> Any:
+def _row(column: Column, index: int) -> Sample:
     """A copy, so that a transform which works in place cannot change the dataset."""
     row = column[index]
     if isinstance(row, np.ndarray):
+        if type(column) is MappedArray:  # a copy already
+            return row if row.dtype.isnative else _in_native_order(row)
         return row.astype(row.dtype.newbyteorder("="), order="C", subok=not isinstance(row, np.memmap))
     if is_tensor(row):
         return row.clone()
@@ -189,34 +197,9 @@ def _row(column: Any, index: Any) -> Any:
     return row.item() if isinstance(row, np.str_ | np.bytes_) else copied(row)
 
 
-def _pick(path: tuple[Any, ...], column: Any, indices: NDArray[Any]) -> Any:
+def _pick(path: tuple[object, ...], column: Column, indices: np.ndarray) -> Batch:
     if is_tensor(column):
         return column.index_select(0, torch_module().tensor(indices, device=column.device))
     if isinstance(column, np.ndarray) and (column.ndim > 1 or column.dtype.kind not in "OSUT"):
         return column[indices]
     return collate_at(path, [_row(column, index) for index in indices.tolist()])
-
-
-class _Remap:
-    """Pickles as the view of a mapped file that it was made from, so that the bytes themselves do not travel."""
-
-    def __init__(self, root: "np.memmap[Any, Any]", view: NDArray[Any]) -> None:
-        offset = view.ctypes.data - root.ctypes.data
-        self.place = (root.filename, root.offset, root.nbytes, view.shape, view.dtype, offset, view.strides)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _remap, self.place
-
-
-def _remap(path: Any, start: int, size: int, shape: Any, dtype: Any, offset: int, strides: Any) -> NDArray[Any]:
-    return np.ndarray(shape, dtype, np.memmap(path, np.uint8, "r", start, (size,)), offset, strides)
-
-
-def _portable(column: Any) -> Any:
-    root = column
-    while isinstance(root, np.ndarray) and isinstance(root.base, np.ndarray):
-        root = root.base
-    mapped = isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap) and root.mode != "c"
-    return (
-        _Remap(root, column) if mapped and column.size and root.filename and os.path.exists(root.filename) else column
-    )

@@ -6,14 +6,13 @@ import os
 import re
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from batchline._errors import EmptyError, FormatError, choice
 from batchline._formats.batch_file import read_layout
-from batchline._formats.file_rows import Field, FileRows
+from batchline._formats.file_rows import FileRows, RowField
 from batchline._io.locations import local_only
 from batchline._sources.dataset import BuiltinDataset
 
@@ -40,7 +39,7 @@ class BatchFiles(BuiltinDataset):
                         f"the {name} in {path} have rows of shape {tensor.shape[1:]}, "
                         f"but those in {self._paths[0]} have rows of shape {shape}"
                     )
-            fields.append(Field(np.dtype("f4"), shape, 4 * int(np.prod(shape)), [t.offset for t in tensors]))
+            fields.append(RowField(np.dtype("f4"), shape, 4 * int(np.prod(shape)), [t.offset for t in tensors]))
         sizes, rows = [targets.end for _, targets in layouts], [inputs.shape[0] for inputs, _ in layouts]
         if not any(rows):
             raise EmptyError(f"the batch files in {os.fsdecode(folder)} hold no rows")
@@ -49,7 +48,7 @@ class BatchFiles(BuiltinDataset):
     def __len__(self) -> int:
         return len(self._paths) if self._whole else len(self._rows)
 
-    def __getitem__(self, index: int) -> tuple[Any, ...]:
+    def __getitem__(self, index: int) -> tuple[np.ndarray, ...]:
         index = operator.index(index)
         if not self._whole:
             return tuple(self._rows.row(index))
@@ -59,10 +58,10 @@ class BatchFiles(BuiltinDataset):
         return self._gather(np.arange(self._rows.starts[file], self._rows.starts[file + 1]))
 
     @property
-    def __getbatch__(self) -> Callable[[NDArray[np.int64]], tuple[Any, ...]] | None:
+    def __getbatch__(self) -> Callable[[NDArray[np.int64]], tuple[np.ndarray, ...]] | None:
         return None if self._whole else self._gather
 
-    def _gather(self, indices: NDArray[np.int64]) -> tuple[Any, ...]:
+    def _gather(self, indices: NDArray[np.int64]) -> tuple[np.ndarray, ...]:
         return tuple(self._rows.gather(indices))
 
     def _describe(self, index: int) -> str:

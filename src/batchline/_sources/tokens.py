@@ -2,13 +2,12 @@
 
 import operator
 import warnings
-from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from batchline._errors import EmptyError, FormatError, integer
-from batchline._formats.file_rows import Field, FileRows
+from batchline._formats.file_rows import FileRows, RowField
 from batchline._formats.find_files import Paths, find_files
 from batchline._formats.token_file import inspect_tokens
 from batchline._sources.dataset import BuiltinDataset
@@ -45,7 +44,7 @@ class Tokens(BuiltinDataset):
                 f"tokens: {short.path} has {short.tokens}",
                 stacklevel=2,
             )
-        field = Field(first.dtype, (length,), stride * first.dtype.itemsize, [file.offset for file in files])
+        field = RowField(first.dtype, (length,), stride * first.dtype.itemsize, [file.offset for file in files])
         self._rows = FileRows([file.path for file in files], [file.size for file in files], windows, [field])
 
     def __len__(self) -> int:
@@ -65,7 +64,7 @@ class Tokens(BuiltinDataset):
         return f"<Tokens: {len(self)} windows of {self._length}>"
 
 
-def _token_type(dtype: DTypeLike) -> np.dtype[Any]:
+def _token_type(dtype: DTypeLike) -> np.dtype:
     result = np.dtype(dtype)
     if result.kind not in "iu" or not result.isnative:
         raise ValueError(f"dtype must be a little-endian integer type, not {result}")
