@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-from commanding import fails, photo_samples, run, write_shards
+from commanding import encoded, fails, photo_samples, run, write_files, write_shards
 
 from batchline._cli.bench import choose
-from batchline._cli.timing import Run
+from batchline._cli.timing import Measurement
 
 QUICK = ("--seconds", 0.001, "--json")
 MINE = """
@@ -28,6 +28,13 @@ def torchs():
 bucketed = bl.DataLoader(ragged, batch_sampler=bl.BucketSampler(range(1, 9), 2), collate_fn=pad)
 forgiving = bl.DataLoader(quick, 3, transform=lambda i: 1 / i, on_error="skip")
 single = bl.DataLoader(ragged, None)
+crowded = bl.DataLoader(Slow(), 1, num_workers=8, backend="threads")
+mapped = bl.DataLoader(bl.Stream(quick).map(slow), 1)
+def torch_stream():
+    import torch
+    class Items(torch.utils.data.IterableDataset):
+        def __iter__(self): return iter(quick)
+    return torch.utils.data.DataLoader(Items(), 2, num_workers=1)
 streamed = bl.DataLoader(bl.Stream(quick), 2, transform=float)
 """
 
@@ -63,9 +70,41 @@ def test_a_wait_is_charged_to_its_stage(arguments, stage):
 
 
 def test_the_fewest_workers_that_are_about_as_fast_are_chosen():
-    runs = [Run(0, None, 50, 0), Run(2, "threads", 98, 0), Run(2, "processes", 96, 0), Run(4, "threads", 100, 0)]
+    runs = [
+        Measurement(0, None, 50, 0),
+        Measurement(2, "threads", 98, 0),
+        Measurement(2, "processes", 96, 0),
+        Measurement(4, "threads", 100, 0),
+    ]
     assert choose(runs, "processes") is runs[2]
     assert choose(runs, "threads") is runs[1]
+
+
+def test_the_advice_is_never_slower_than_the_users_own_settings():
+    runs = [Measurement(2, "threads", 98, 0), Measurement(4, "threads", 99, 0, True), Measurement(8, "threads", 100, 0)]
+    assert choose(runs, "threads") is runs[1]
+
+
+def test_a_loaders_own_workers_are_timed_too():
+    def timed(*arguments):
+        return [
+            (each["workers"], each["backend"], each["own"]) for each in run("bench", *arguments, *QUICK).json["runs"]
+        ]
+
+    assert timed("mine:crowded", "-j", 0) == [(0, None, False), (8, "threads", True)]
+    assert timed("mine:torch_stream", "-j", 2) == [(2, "processes", False), (1, "processes", True)]
+
+
+def test_a_stream_gets_the_advice_for_streams():
+    out = run("bench", "mine:mapped", "-j", 0, "--seconds", 0.001).out
+    assert "split_by_worker" in out
+    assert "__get" not in out
+
+
+def test_a_damaged_image_is_named(here):
+    write_files(here / "in", {"a/good.jpg": encoded(), "a/broken.jpg": encoded()[:99]})
+    assert "broken.jpg" in fails("bench", "in", "-j", 0, *QUICK)
+    assert "broken.jpg" in run("show", "in", "--out", "sheet.png").err
 
 
 def test_a_loader_brings_its_own_settings():

@@ -1,3 +1,4 @@
+import fcntl
 import gzip
 import json
 import os
@@ -113,3 +114,12 @@ def test_index_names_every_bad_shard_and_writes_nothing():
     assert "s-2.tar" in second
     assert "2 of 3 shards" in last
     assert not os.path.exists("new.json")
+
+
+def test_what_a_killed_run_left_is_removed_and_a_live_runs_is_not(here):
+    write_files(here, {"in/a.txt": b"a", "out/.packing-dead/.lock": b"", "out/.packing-dead/s-0.tar": b"x"})
+    write_files(here, {"out/.packing-live/.lock": b""})
+    with open("out/.packing-live/.lock") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        run("pack", "in", "out/s-%d.tar")
+    assert sorted(os.listdir("out")) == [".packing-live", "s-0.tar", "s-index.json"]

@@ -1,6 +1,8 @@
 import csv
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from commanding import encoded, fails, run, write_files, write_shards
 from PIL import Image
@@ -42,6 +44,29 @@ def test_a_table_is_its_numbers_without_the_label():
     assert keeps_classes_together(table[:, :3], LABELS)
     assert "must hold real numbers" in fails("umap", "t.csv", "--input", "a,name", "--out", "p.csv")
     assert "would overwrite" in fails("umap", "t.csv", "--out", "t.csv", status=2)
+
+
+def test_a_label_stays_one_cell_of_text():
+    formulas = ["=1+1", "@SUM(1)", "+A1", "-2+3", " =A1", "\t=A1", "\r=A1", "＝1", '=HYPERLINK("a","b")']
+    texts = ["a\rb", "a\nb", "a,b", "a;b", 'say "a"', "a-b", "-1", "é", ""]
+    labels = formulas + texts
+    pq.write_table(pa.table({"x": X[:18, 0], "z": X[:18, 1], "label": labels}), "t.parquet")
+    run("umap", "t.parquet", "--out", "p.csv", "--no-plot", "--max-steps", 1)
+    with open("p.csv", newline="", encoding="utf-8") as file:
+        assert [label for _, _, label in csv.reader(file)] == ["label", *(f"'{each}" for each in formulas), *texts]
+
+
+def test_a_gap_in_the_input_is_named_with_its_place():
+    pq.write_table(pa.table({"x": X[:, 0], "z": np.where(np.arange(60) == 7, np.nan, 1)}), "t.parquet")
+    said = fails("umap", "t.parquet", "--out", "p.csv", "--label", "x", "--input", "x,z")
+    assert all(part in said for part in ("index 7", "t.parquet", "infinity in z:"))
+
+
+@pytest.mark.parametrize("option", ["--out", "--plot", "--save", "--model"])
+def test_a_url_is_no_place_for_a_file(option):
+    np.save("x.npy", X)
+    said = fails("umap", "x.npy", "--out", "p.npy", option, "memory://bucket/p.npy", status=2)
+    assert "memory://bucket/p.npy: Only local paths" in said
 
 
 def test_a_model_finds_its_columns_by_name():

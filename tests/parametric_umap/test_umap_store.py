@@ -98,7 +98,7 @@ def test_a_cut_or_changed_file_is_refused(tmp_path, place, flip):
 @pytest.mark.parametrize(
     ("metadata", "message"), [({"version": "2"}, "version 2.*newer batchline"), ({"format": "pt"}, "not one that")]
 )
-def test_a_newer_or_foreign_file_is_refused(metadata, message, tmp_path):
+def test_a_newer_or_unrelated_file_is_refused(metadata, message, tmp_path):
     with safetensors.safe_open(MLP, "pt") as file:
         safetensors.torch.save_file(safetensors.torch.load_file(MLP), tmp_path / "model", file.metadata() | metadata)
     with pytest.raises(bl.FormatError, match=message):
@@ -108,3 +108,10 @@ def test_a_newer_or_foreign_file_is_refused(metadata, message, tmp_path):
 def test_a_missing_file_is_not_called_damaged(tmp_path):
     with pytest.raises(FileNotFoundError):
         ParametricUMAP.load(tmp_path / "model")
+
+
+def test_a_url_is_refused_by_name():
+    model = quick(max_steps=1).fit(blobs()[0])
+    for use in (model.save, ParametricUMAP.load):
+        with pytest.raises(FileNotFoundError, match="Only local paths"):
+            use("s3://bucket/model.safetensors")

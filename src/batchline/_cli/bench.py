@@ -1,21 +1,23 @@
 """`batchline bench`."""
 
-import inspect
+from collections.abc import Sequence
 from dataclasses import asdict, replace
-from typing import Any
 
 import click
 
 from batchline._cli import timing
 from batchline._cli.fields import picture_format
 from batchline._cli.output import Report, counted, explain, progress, reports
-from batchline._cli.source import HELP, Source, takes_source
+from batchline._cli.source import HELP, SourceSpec, takes_source
 from batchline._cli.user_code import Pipeline, find_object
+from batchline._collate.default import collate
 from batchline._collate.tree import fields, rebuild
 from batchline._errors import Error
 from batchline._loader.job import Processing
-from batchline._sources.dataset import as_source, is_indexed
+from batchline._sources.dataset import is_torch_stream
 from batchline._transforms.crops import RandomResizedCrop
+from batchline._transforms.protocol import BatchTransform, Transform, planning
+from batchline._types import Batch, Sample
 from batchline._workers.cores import share_of_cores
 
 _AS_GOOD = 0.95
@@ -26,8 +28,14 @@ _ADVICE = {
     "Smaller stored images, or doing part of it on the whole batch or on the device, would help.",
     "collate": "Collation takes most of the time. Fewer and larger arrays in a sample, narrow types such as uint8, "
     "or a __getbatch__ that returns the finished batch would help.",
-    "hand_over": "Handing a batch over from a process costs more than any step in making it. "
+    "hand_over": "Passing a batch from a process costs more than any step in making it. "
     "Threads, no workers or larger batches avoid that; arrays travel faster than Python objects.",
+}
+_STREAM_ADVICE = _ADVICE | {
+    "read": "Reading the stream, with all its stages, takes most of the time. Workers share that work only after "
+    "split_by_worker(), or in an IterableDataset; otherwise move heavy map stages to the loader's transform.",
+    "collate": "Collation takes most of the time. Fewer and larger arrays in a sample, or narrow types such as uint8, "
+    "would help.",
 }
 
 
@@ -52,7 +60,7 @@ def _counts(context: click.Context, option: click.Parameter, text: str | None) -
 @takes_source
 @reports
 def bench(
-    source: Source,
+    source: SourceSpec,
     report: Report,
     batch_size: int | None,
     shuffle: bool | None,
@@ -66,31 +74,31 @@ def bench(
     """Time SOURCE by worker count and backend, split the time over the stages, and say which settings to use."""
     pipeline = _batched(source.open(), batch_size, shuffle)
     own_loader = source.kind == "object" and (pipeline.transform is not None or pipeline.collate_fn is not None)
-    given = {"transform": transform, "collate_fn": collate_fn}
-    pipeline = replace(pipeline, **{name: _function(text) for name, text in given.items() if text})
+    if transform:
+        pipeline = replace(pipeline, transform=_function(transform))
+    if collate_fn:
+        pipeline = replace(pipeline, collate_fn=_function(collate_fn))
     if crop is not None and (transform or own_loader):
         raise click.UsageError("--crop cannot go with a transform or collate function of yours")
     notes: list[str] = []
     if not (transform or own_loader or crop == 0):
         pipeline = _cropped(pipeline, crop, notes)
 
-    backends = [backend] if backend else ["threads", "processes"]
-    settings = [(count, kind) for count in workers for kind in (backends if count else [None])]
+    user_code = Processing(pipeline.transform, pipeline.collate_fn, True, "raise").user_code
+    user_code = user_code or (indexed := pipeline.source) is None or indexed.runs_user_code
+    usual_backend = "processes" if user_code else "threads"
+    settings = _settings(pipeline, workers, backend, usual_backend)
     try:
         stages, runs = _measure(pipeline, settings, seconds)
     except (ValueError, TypeError) as error:
-        if pipeline.collate_fn is not None or not hasattr(error, "samples"):  # which marks a failure to collate
+        if pipeline.collate_fn is not None or "samples" not in vars(error):  # which marks a failure to collate
             raise
         notes.append(f"Batches are left as lists; --fields or --collate would help ({explain(error)}).")
         pipeline = replace(pipeline, collate_fn=list)
         stages, runs = _measure(pipeline, settings, seconds)
 
-    processing = Processing(pipeline.transform, pipeline.collate_fn, True, "raise")
-    user_code = (
-        processing.user_code or not is_indexed(pipeline.dataset, False) or as_source(pipeline.dataset).runs_user_code
-    )
-    best = choose(runs, "processes" if user_code else "threads")
-    use: dict[str, Any] = {"num_workers": best.workers}
+    best = choose(runs, usual_backend)
+    use: dict[str, object] = {"num_workers": best.workers}
     if best.workers:
         use |= {"backend": best.backend, "persistent_workers": True}
     if user_code and best.backend == "threads":
@@ -99,13 +107,14 @@ def bench(
         notes.append("The source reads whole batches, so reading includes collation.")
     paid = [stage for stage in stages if stage != "hand_over" or best.backend == "processes"]
     slowest = max(paid, key=stages.__getitem__)
+    advice = (_STREAM_ADVICE if pipeline.source is None else _ADVICE)[slowest]
     size, length = pipeline.batching.get("batch_size"), pipeline.length
 
     about = ["a stream" if length is None else counted(length, "sample"), counted(share_of_cores(), "core")]
     report.line(f"{source} ({source.kind}): {', '.join(about)}" + (f", batches of {size}" if size else ""))
     _tables(report, runs, best, stages)
     report.line()
-    for line in (*notes, _ADVICE[slowest], f"Use: {', '.join(f'{name}={value!r}' for name, value in use.items())}"):
+    for line in (*notes, advice, f"Use: {', '.join(f'{name}={value!r}' for name, value in use.items())}"):
         report.line(line)
     report.result(
         kind=source.kind,
@@ -120,29 +129,44 @@ def bench(
     )
 
 
-def choose(runs: list[timing.Run], usual_backend: str) -> timing.Run:
-    """Of the runs that are about as fast as the best, that with the fewest workers and the least surprise."""
-    enough = _AS_GOOD * max(run.samples_per_second for run in runs)
+def _settings(
+    pipeline: Pipeline, counts: list[int], backend: str | None, usual_backend: str
+) -> dict[tuple[int, str | None], bool]:
+    """The worker counts and backends to time, and for each whether it is that of the user's loader."""
+    backends = [backend] if backend else ["threads", "processes"]
+    settings = {(count, kind if count else None): False for count in counts for kind in backends}
+    if is_torch_stream(pipeline.dataset) and not backend:  # its copies tell themselves apart only in processes
+        settings = {(count, kind): False for count, kind in settings if kind != "threads" or count == 1}
+    if own := pipeline.workers:
+        settings[own.count, (usual_backend if own.backend == "auto" else own.backend) if own.count else None] = True
+    return settings
+
+
+def choose(runs: list[timing.Measurement], usual_backend: str) -> timing.Measurement:
+    """The fewest workers that are about as fast as the best, and no slower than the user's own settings."""
+    enough = max(run.samples_per_second * (1 if run.own else _AS_GOOD) for run in runs)
     good = [run for run in runs if run.samples_per_second >= enough]
     return min(good, key=lambda run: (run.workers, run.backend != usual_backend))
 
 
-def _tables(report: Report, runs: list[timing.Run], best: timing.Run, stages: dict[str, float]) -> None:
+def _tables(report: Report, runs: list[timing.Measurement], best: timing.Measurement, stages: dict[str, float]) -> None:
     speeds = [("workers", "backend", "samples/s", "first batch", "")]
     for run in runs:
         rate, wait = f"{run.samples_per_second:,.{int(run.samples_per_second < 100)}f}", run.first_batch_seconds
-        speeds.append((str(run.workers), run.backend or "", rate, f"{wait * 1e3:,.0f} ms", "<- use" * (run is best)))
+        remark = " ".join(["<- use"] * (run is best) + ["(yours)"] * run.own)
+        speeds.append((str(run.workers), run.backend or "", rate, f"{wait * 1e3:,.0f} ms", remark))
     report.table(speeds, "><>><")
     times = [("stage", "us a sample", "share", "")]
     for stage, spent in stages.items():
         share, remark = spent / sum(stages.values()), "with processes only" * (stage == "hand_over")
-        times.append((stage.replace("_", "-"), f"{spent * 1e6:,.2f}", f"{share:.0%}", remark))
+        times.append(("transfer" if stage == "hand_over" else stage, f"{spent * 1e6:,.2f}", f"{share:.0%}", remark))
     report.table(times, "<>><")
 
 
-def _function(name: str) -> Any:
+def _function(name: str) -> Transform:
     found = find_object(name)
-    return found() if inspect.isclass(found) and found is not list else found
+    is_class = isinstance(found, type) and found is not list
+    return found() if is_class else found
 
 
 def _batched(pipeline: Pipeline, batch_size: int | None, shuffle: bool | None) -> Pipeline:
@@ -158,7 +182,7 @@ def _batched(pipeline: Pipeline, batch_size: int | None, shuffle: bool | None) -
 
 def _cropped(pipeline: Pipeline, crop: int | None, notes: list[str]) -> Pipeline:
     """Training would decode encoded images, so they get the usual crop."""
-    if not any(_picture_keys(sample) or picture_format(sample) for sample in pipeline.first_samples(16)):
+    if not any(_has_picture(sample) for _, sample in pipeline.first_samples(16)):
         if crop:
             raise Error("--crop is for encoded images, and the samples hold none")
         return pipeline
@@ -174,36 +198,39 @@ def _cropped(pipeline: Pipeline, crop: int | None, notes: list[str]) -> Pipeline
 
 
 def _measure(
-    pipeline: Pipeline, settings: list[tuple[int, str | None]], seconds: float
-) -> tuple[dict[str, float], list[timing.Run]]:
+    pipeline: Pipeline, settings: dict[tuple[int, str | None], bool], seconds: float
+) -> tuple[dict[str, float], list[timing.Measurement]]:
     with progress("Measuring", len(settings) + 1, "runs") as bar:
         stages, runs = timing.split(pipeline, seconds), []
-        for count, backend in settings:
+        for (count, backend), own in settings.items():
             bar.update()
-            runs.append(timing.throughput(pipeline, count, backend, seconds))
+            runs.append(timing.throughput(pipeline, count, backend, seconds, own))
     return stages, runs
 
 
-def _picture_keys(sample: Any) -> list[Any]:
-    return [key for key, value in zip(*fields(sample) or ((), ()), strict=True) if picture_format(value)]
+def _has_picture(sample: Sample) -> bool:
+    return any(map(picture_format, found[1] if (found := fields(sample)) else [sample]))
 
 
-class _CropPictures:
+class _CropPictures(BatchTransform[Sample]):
     """Crops whichever fields of a sample are encoded images."""
 
     _user_code = False
 
     def __init__(self, crop: RandomResizedCrop) -> None:
-        self._crop = crop
+        self._crop, self._planner = crop, planning(crop)
 
-    def __call__(self, sample: Any) -> Any:
+    def __call__(self, sample: Sample) -> Sample:
         return self._apply(self._crop, sample)
 
-    def _defer(self, sample: Any) -> Any:
-        return self._apply(self._crop._defer, sample)
+    def _plan(self, sample: Sample) -> Sample:
+        return self._apply(self._planner, sample)
+
+    def _run(self, plans: Sequence[Sample]) -> Batch:
+        return collate(plans)
 
     @staticmethod
-    def _apply(crop: Any, sample: Any) -> Any:
+    def _apply(crop: Transform, sample: Sample) -> Sample:
         if (found := fields(sample)) is None:
             return crop(sample) if picture_format(sample) else sample
         return rebuild(sample, found[0], [crop(value) if picture_format(value) else value for value in found[1]])

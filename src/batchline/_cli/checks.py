@@ -1,34 +1,39 @@
-"""The pieces of work that `verify` hands to workers. Each reads its part of the data and says what it found."""
+"""The pieces of work that `verify` gives to workers. Each reads its part of the data and says what it found."""
 
 import contextlib
 import functools
+import io
 import itertools
 import math
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
-from batchline._cli.fields import as_numbers, flatten, is_encoded_picture, picture_format
+from batchline._cli.fields import as_numbers, flatten, is_picture, picture_format
 from batchline._cli.output import explain
-from batchline._cli.source import Source
-from batchline._collate.fieldwise import as_transform
+from batchline._cli.source import SourceSpec
+from batchline._collate.fieldwise import Spec
 from batchline._errors import FormatError, Skip
 from batchline._formats.batch_file import ArrayLayout
 from batchline._formats.codecs import PICKLES, Decoder, parse_fields, pick
-from batchline._formats.images import decode_image
+from batchline._formats.images import pillow
 from batchline._formats.tar.stream import read_samples
 from batchline._io.locations import redact
 from batchline._io.reading import open_stream
 from batchline._io.shard_list import read_stats
+from batchline._io.urls import Options
 from batchline._sources.arrays import Arrays
-from batchline._sources.dataset import as_source
+from batchline._sources.dataset import Dataset, as_source
+from batchline._sources.protocol import Source
 from batchline._sources.shards import Shards
 from batchline._sources.table import Table
 from batchline._transforms.crops import CenterCrop
+from batchline._transforms.fieldwise import as_transform
+from batchline._types import Sample
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,15 @@ class Findings:
     samples: int = 0
     problems: list[Problem] = field(default_factory=list)
     fields: Counter[str] = field(default_factory=Counter)
+    unchecked: Counter[str] = field(default_factory=Counter)  # by field, the values that nothing decoded
     unopened_pickles: int = 0
+
+    def add(self, other: "Findings") -> None:
+        self.samples += other.samples
+        self.problems += other.problems
+        self.fields += other.fields
+        self.unchecked += other.unchecked
+        self.unopened_pickles += other.unopened_pickles
 
 
 @dataclass(frozen=True)
@@ -54,17 +67,23 @@ class Rules:
     images: bool
     finite: bool
 
-    def faults(self, values: dict[str, Any], all_pictures: bool = False) -> Iterator[tuple[str, str]]:
-        """Each bad field of a decoded sample, with what is wrong."""
+    def faults(
+        self, values: dict[str, Sample], unchecked: Counter[str], all_pictures: bool = False
+    ) -> Iterator[tuple[str, str]]:
+        """Each bad field of a decoded sample, with what is wrong. Bytes that stay undecoded are counted."""
         for name, value in values.items():
-            if self.images and (is_encoded_picture(name, value) or (all_pictures and isinstance(value, bytes))):
+            if self.images and (is_picture(name, value) or (all_pictures and isinstance(value, bytes))):
                 try:
                     _decode_picture(value)
                 except (ValueError, OSError) as error:
                     yield name, explain(error)
+            elif isinstance(value, bytes):
+                unchecked[name] += 1
             elif isinstance(value, list) and not all(isinstance(part, int | float | str) for part in value):
+                within: Counter[str] = Counter()
                 for place, part in enumerate(value):  # a list that is too long for flatten to open
-                    yield from self.faults(flatten({f"{name}.{place}": part}))
+                    yield from self.faults(flatten({f"{name}.{place}": part}), within)
+                unchecked.update([name] if within else [])
             elif self.finite and (array := as_numbers(value)) is not None and not np.isfinite(array).all():
                 yield name, f"NaN or infinity in {np.count_nonzero(~np.isfinite(array)):,} of {array.size:,} values"
 
@@ -74,12 +93,13 @@ def _whole_picture() -> CenterCrop:
     return CenterCrop(1, resize=(1, 1))
 
 
-def _decode_picture(data: bytes) -> None:
-    crop = _whole_picture()
-    if picture_format(data) == "TIFF":  # may hold floats, which are whole although the crops refuse them
-        decode_image(data, "pill")
+def _decode_picture(value: Sample) -> None:
+    if not isinstance(value, bytes):
+        value.load()
+    elif picture_format(value) == "TIFF":  # may hold floats, which are whole although the crops refuse them
+        pillow().open(io.BytesIO(value)).load()
     else:
-        crop(data)
+        _whole_picture()(value)
 
 
 class Check(Protocol):
@@ -106,7 +126,7 @@ def _noting(found: Findings, file: str | None, sample: int | None = None) -> Ite
         found.problems.append(Problem(file, sample, None, explain(error)))
 
 
-def raw_samples(url: str, options: Any) -> Iterator[dict[str, Any] | None]:
+def raw_samples(url: str, options: Options) -> Iterator[dict[str, Sample] | None]:
     """A shard's samples, read from the shard itself and never from a cache. `None` says that they start over."""
     try:
         with open_stream(url, options) as reader:
@@ -129,7 +149,7 @@ def raw_samples(url: str, options: Any) -> Iterator[dict[str, Any] | None]:
 class ShardCheck:
     """Reads a whole shard, and decodes one of `parts` shares of it. The first part answers for the file."""
 
-    source: Source
+    source: SourceSpec
     rules: Rules
     url: str
     expected: int | None
@@ -158,7 +178,7 @@ class ShardCheck:
             found.problems += whole.problems
         return found
 
-    def _check(self, sample: dict[str, Any], file: str, found: Findings) -> None:
+    def _check(self, sample: dict[str, Sample], file: str, found: Findings) -> None:
         found.samples += 1
         key = sample.pop("__key__")
         names = [name for name in sample if name != "__url__"]
@@ -170,15 +190,17 @@ class ShardCheck:
                     chosen.append(pick({name: name for name in (*names, "__key__", "__url__")}, choice))
                 except FormatError:
                     found.problems.append(Problem(file, key, ";".join(choice), "the sample has no such field"))
+            found.unchecked.update(name for name in names if name not in chosen)
             names = [name for name in names if name in chosen]
         decoder = Decoder(None, self.source.allow_pickle)
         for name in names:
             if not decoder.allow_pickle and name.removesuffix(".gz").rpartition(".")[2] in (*PICKLES, "pth"):
                 found.unopened_pickles += 1
+                found.unchecked[name] += 1
                 continue
             try:
                 value = codec(sample[name]) if (codec := decoder.codec(name)) else sample[name]
-                faults = list(self.rules.faults(flatten({name: value})))
+                faults = list(self.rules.faults(flatten({name: value}), found.unchecked))
             except ImportError:
                 raise
             except Exception as error:
@@ -193,12 +215,12 @@ class ShardCheck:
 class RangeCheck:
     """Some samples of an indexed dataset."""
 
-    dataset: Any
+    dataset: Dataset
     rules: Rules
     indices: range
     names: Sequence[str] | None = None
     file: str | None = None
-    transform: Any = None
+    transform: Spec = None
     all_pictures: bool = False
 
     @property
@@ -207,20 +229,20 @@ class RangeCheck:
 
     def run(self) -> Findings:
         found = Findings(len(self.indices))
-        if self._passes_at_once():
+        source = as_source(self.dataset)
+        if self._passes_at_once(source):
             return found
         transform = as_transform(self.transform)
         for index in self.indices:
-            file = self._file(index)
+            file = self._file(source, index)
             with _noting(found, file, index):
-                sample = self.dataset[index] if transform is None else transform(self.dataset[index])
-                faults = self.rules.faults(flatten(sample, self.names), self.all_pictures)
+                sample = source.read(index) if transform is None else transform(source.read(index))
+                faults = self.rules.faults(flatten(sample, self.names), found.unchecked, self.all_pictures)
                 found.problems += [Problem(file, index, *fault) for fault in faults]
         return found
 
-    def _passes_at_once(self) -> bool:
+    def _passes_at_once(self, source: Source) -> bool:
         """Rows of plain numbers and text need not be looked at one by one."""
-        source = as_source(self.dataset)
         if self.transform or source.runs_user_code or not (read := source.read_batch):
             return False
         try:
@@ -231,17 +253,16 @@ class RangeCheck:
             isinstance(column, np.ndarray) or (isinstance(column, list) and all(type(v) is str for v in column))
             for column in columns.values()
         )
-        return plain and not any(self.rules.faults(columns))
+        return plain and not any(self.rules.faults(columns, Counter()))
 
-    def _file(self, index: int) -> str | None:
-        if self.file is None:
-            with contextlib.suppress(Exception):
-                return as_source(self.dataset).describe(index) or None
-        return self.file
+    def _file(self, source: Source, index: int) -> str | None:
+        with contextlib.suppress(Exception):
+            return self.file or source.describe(index) or None
+        return None
 
     def after_crash(self, error: str) -> "list[RangeCheck] | Problem":
         if len(self.indices) == 1:
-            return Problem(self._file(self.indices[0]), self.indices[0], None, error)
+            return Problem(self._file(as_source(self.dataset), self.indices[0]), self.indices[0], None, error)
         return [replace(self, indices=range(index, index + 1)) for index in self.indices]
 
 
@@ -249,7 +270,7 @@ class RangeCheck:
 class FileCheck:
     """A table, or with its `layout` a batch file."""
 
-    source: Source
+    source: SourceSpec
     rules: Rules
     path: str
     layout: tuple[ArrayLayout, ArrayLayout] | None = None
@@ -262,11 +283,10 @@ class FileCheck:
             names = self.source.field_names(dataset)
             for start in range(0, len(dataset), 4096):
                 rows = range(start, min(start + 4096, len(dataset)))
-                found.problems += RangeCheck(dataset, self.rules, rows, names, self.path).run().problems
-                found.samples += len(rows)
+                found.add(RangeCheck(dataset, self.rules, rows, names, self.path).run())
         return found
 
-    def _open(self) -> Any:
+    def _open(self) -> Dataset:
         if self.layout is None:
             return Table(self.path, self.source.fields)
         return Arrays(*(np.fromfile(self.path, "<f4", math.prod(s), offset=o).reshape(s) for s, o in self.layout))
@@ -275,14 +295,14 @@ class FileCheck:
         return Problem(self.path, None, None, error)
 
 
-def check_stream(samples: Iterator[Any], rules: Rules) -> Iterator[Findings]:
+def check_stream(samples: Iterator[Sample], rules: Rules) -> Iterator[Findings]:
     """A stream has no way past an exception, so that is the last finding."""
     for index in itertools.count():
         found = Findings(1)
         with _noting(found, None, index):
             if (sample := next(samples, found)) is found:
                 return
-            found.problems += [Problem(None, index, *fault) for fault in rules.faults(flatten(sample))]
+            found.problems += [Problem(None, index, *fault) for fault in rules.faults(flatten(sample), found.unchecked)]
         if found.problems and found.problems[-1].field is None:
             last = found.problems.pop()
             yield Findings(1, [replace(last, error=f"{last.error}; the stream cannot be read past this")])

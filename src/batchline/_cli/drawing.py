@@ -5,17 +5,23 @@ import math
 import warnings
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from batchline._cli.fields import as_numbers, is_encoded_picture, is_pillow_image, label_text
+from batchline._cli.fields import as_numbers, is_picture, label_text
 from batchline._cli.output import printable
 from batchline._errors import FormatError, require
+from batchline._formats.images import pillow
 from batchline._io.atomic import new_file
 from batchline._transforms.crops import CenterCrop
-from batchline._transforms.inputs import picture, pillow
+from batchline._transforms.inputs import picture
+from batchline._types import Sample
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+    from PIL.ImageDraw import ImageDraw
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
 
@@ -27,23 +33,26 @@ _TEN_COLOURS = "2b6cb0 f08c1a 2f9e44 d6336c 7950c9 8a5a2b 17b5c4 c9b400 f49ac2 3
 _RAMP = np.array([(62, 20, 100), (50, 100, 160), (30, 160, 140), (130, 200, 70), (240, 205, 30)])
 
 
-def check_pillow() -> None:
-    pillow()
+class Tile(NamedTuple):
+    origin: str
+    field: str
+    value: Sample
+    caption: str
 
 
-def save(image: Any, path: str) -> None:
+def save(image: "Image", path: str) -> None:
     with new_file(path) as file:
         image.save(file, pillow().registered_extensions()["." + path.lower().rpartition(".")[2]])
 
 
-def _canvas(width: int, height: int, size: int) -> tuple[Any, Any]:
+def _canvas(width: int, height: int, size: int) -> tuple["Image", "ImageDraw"]:
     image = pillow().new("RGB", (width, height), _PAPER)
     pen = require("PIL.ImageDraw", "vision").Draw(image)
     pen.font = require("PIL.ImageFont", "vision").load_default(size)
     return image, pen
 
 
-def _write(pen: Any, x: int, y: int, text: str, width: int) -> None:
+def _write(pen: "ImageDraw", x: int, y: int, text: str, width: int) -> None:
     text = shown = printable(text[:200])
     while text and pen.textlength(shown) > width:
         text = text[:-1]
@@ -51,11 +60,11 @@ def _write(pen: Any, x: int, y: int, text: str, width: int) -> None:
     pen.text((x, y), shown, fill=_INK)
 
 
-def can_draw(name: str, value: Any) -> bool:
-    return is_encoded_picture(name, value) or is_pillow_image(value) or _channels_last(value) is not None
+def can_draw(name: str, value: Sample) -> bool:
+    return is_picture(name, value) or _channels_last(value) is not None
 
 
-def _channels_last(value: Any) -> NDArray[Any] | None:
+def _channels_last(value: Sample) -> np.ndarray | None:
     array = as_numbers(value)
     if array is None or not array.size or array.ndim not in (2, 3):
         return None
@@ -64,7 +73,7 @@ def _channels_last(value: Any) -> NDArray[Any] | None:
     return array.transpose(1, 2, 0) if len(array) <= 4 else None
 
 
-def _levels(array: NDArray[Any]) -> NDArray[np.uint8]:
+def _levels(array: np.ndarray) -> NDArray[np.uint8]:
     """Pixels that are not `uint8` are stretched from their least to their greatest."""
     if array.dtype == np.uint8:
         return array
@@ -74,7 +83,7 @@ def _levels(array: NDArray[Any]) -> NDArray[np.uint8]:
     return np.rint((np.where(finite, values, least) - least) / ((most - least) or 1) * 255).astype(np.uint8)
 
 
-def _thumbnail(value: Any) -> Any:
+def _thumbnail(value: Sample) -> "Image":
     array = _channels_last(value)
     source, height, width = picture(value if array is None else _levels(array))
     scale = _TILE / max(height, width)
@@ -84,12 +93,11 @@ def _thumbnail(value: Any) -> Any:
     return CenterCrop((height, width), output="pil")(source).resize(size[::-1], pillow().Resampling.NEAREST)
 
 
-def contact_sheet(tiles: Sequence[tuple[str, Any, str]]) -> Any:
-    """A grid from each sample's field name, picture and caption."""
+def contact_sheet(tiles: Sequence[Tile]) -> "Image":
     columns = min(len(tiles), max(8, math.ceil(math.sqrt(len(tiles)))))
     across, down = _TILE + _GAP, _TILE + _GAP + _CAPTION * any(caption for *_, caption in tiles)
     sheet, pen = _canvas(columns * across + _GAP, math.ceil(len(tiles) / columns) * down + _GAP, 13)
-    for place, (name, value, caption) in enumerate(tiles):
+    for place, (origin, name, value, caption) in enumerate(tiles):
         x, y = _GAP + place % columns * across, _GAP + place // columns * down
         pen.rectangle((x, y, x + _TILE - 1, y + _TILE - 1), fill=(238, 238, 238))
         _write(pen, x, y + _TILE + 3, caption, _TILE)
@@ -98,14 +106,14 @@ def contact_sheet(tiles: Sequence[tuple[str, Any, str]]) -> Any:
                 raise FormatError("it has no picture")
             tile = _thumbnail(value)
         except FormatError as error:
-            warnings.warn(f"tile {place + 1} is left empty, as {error}", stacklevel=1)
+            warnings.warn(f"tile {place + 1} is left empty, as {error}; it is for {origin}", stacklevel=1)
             _write(pen, x + 45, y + _TILE // 2 - 8, "no picture", _TILE)
         else:
             sheet.paste(tile, (x + (_TILE - tile.width) // 2, y + (_TILE - tile.height) // 2))
     return sheet
 
 
-def _ramp(shares: NDArray[Any]) -> NDArray[Any]:
+def _ramp(shares: np.ndarray) -> np.ndarray:
     return np.stack([np.interp(shares, np.linspace(0, 1, len(_RAMP)), channel) for channel in _RAMP.T], axis=-1)
 
 
@@ -117,7 +125,7 @@ def _palette(count: int) -> list[tuple[int, ...]]:
     return colours[:count]
 
 
-def _colours(labels: Sequence[Any]) -> tuple[NDArray[Any], list[tuple[str, tuple[int, ...]]]]:
+def _colours(labels: Sequence[Sample]) -> tuple[np.ndarray, list[tuple[str, tuple[int, ...]]]]:
     """Each point's colour, and the legend. Many different numbers get a scale; anything else is classes."""
     known = [None if label != label or label in (math.inf, -math.inf) else label for label in labels]
     counts = Counter(label for label in known if label is not None)
@@ -140,7 +148,7 @@ def _colours(labels: Sequence[Any]) -> tuple[NDArray[Any], list[tuple[str, tuple
     return np.array([colour_of.get(label, _GREY) for label in known], np.uint8), legend
 
 
-def scatter_plot(points: NDArray[Any], labels: Sequence[Any] | None, title: str) -> Any:
+def scatter_plot(points: np.ndarray, labels: Sequence[Sample] | None, title: str) -> "Image":
     """The first two coordinates, on one scale."""
     colours, legend = _colours([0] * len(points) if labels is None else labels)
     xy = np.zeros((len(points), 2))

@@ -1,16 +1,19 @@
 """The fields of a sample: their names, and which are pictures, numbers and labels."""
 
 import re
-import sys
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from batchline._cli.output import some
 from batchline._collate.tree import check_depth, fields, is_tensor
+from batchline._context.user_code import is_a
 from batchline._errors import Error
+from batchline._formats.arrays import tensor_to_numpy
+from batchline._types import Sample
+
+Label: TypeAlias = str | int | float | None
 
 _SIGNATURES = {
     "JPEG": rb"\xff\xd8\xff",
@@ -27,14 +30,14 @@ _PICTURE_NAME = re.compile(r"(?:^|[.;])(jpe?g|jfif|png|gif|webp|avif|tiff?|bmp|p
 _LABEL_NAMES = ("cls", "class", "label", "labels", "target", "targets", "y", "category")
 
 
-def flatten(sample: Any, names: Sequence[str] | None = None) -> dict[str, Any]:
+def flatten(sample: Sample, names: Sequence[str] | None = None) -> dict[str, Sample]:
     """Every value in a sample under a name such as "json.width". `names` are those of a tuple's parts."""
     if names is not None:
         sample = dict(zip(names, sample if isinstance(sample, tuple) else [sample], strict=True))
     return dict(_leaves("", sample, 0))
 
 
-def _leaves(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
+def _leaves(name: str, value: Sample, depth: int) -> Iterator[tuple[str, Sample]]:
     check_depth(depth)
     found = fields(value)
     is_series = isinstance(value, list) and (len(value) > 16 or all(isinstance(v, int | float | str) for v in value))
@@ -45,33 +48,36 @@ def _leaves(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
         yield from _leaves(f"{name}.{key}" if name else str(key), part, depth + 1)
 
 
-def named(option: str, name: str, sample: dict[str, Any]) -> str:
+def named(option: str, name: str, sample: dict[str, Sample]) -> str:
     if name not in sample:
         raise Error(f"{option} names the field {name!r}, but the sample has {some(list(sample), 20)}")
     return name
 
 
-def picture_format(value: Any) -> str | None:
+def picture_format(value: Sample) -> str | None:
     """How an image is encoded, by its first bytes."""
     if not isinstance(value, bytes):
         return None
     return next((kind for kind, start in _SIGNATURES.items() if re.match(start, value, re.DOTALL)), None)
 
 
-def is_encoded_picture(name: str, value: Any) -> bool:
+def is_encoded_picture(name: str, value: Sample) -> bool:
     """A field that is named like one counts, whatever it holds. One that is named otherwise is known by its bytes."""
     return isinstance(value, bytes) and bool(_PICTURE_NAME.search(name) or picture_format(value))
 
 
-def is_pillow_image(value: Any) -> bool:
-    return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
+def is_pillow_image(value: Sample) -> bool:
+    return is_a(value, "PIL.Image", "Image")
 
 
-def as_numbers(value: Any) -> NDArray[Any] | None:
+def is_picture(name: str, value: Sample) -> bool:
+    return is_encoded_picture(name, value) or is_pillow_image(value)
+
+
+def as_numbers(value: Sample) -> np.ndarray | None:
     """A number, array, tensor or list of numbers as an array; otherwise `None`."""
     if is_tensor(value):
-        value = value.detach().cpu()
-        value = (value.float() if value.is_floating_point() and value.element_size() < 4 else value).numpy()
+        value = tensor_to_numpy(value)
     if not (isinstance(value, int | float | complex | list) or hasattr(value, "__array__")):
         return None
     try:
@@ -81,7 +87,7 @@ def as_numbers(value: Any) -> NDArray[Any] | None:
     return array if array.dtype.kind in "biufc" else None
 
 
-def as_label(value: Any) -> str | int | float | None:
+def as_label(value: Sample) -> Label:
     """A text or a single real number as a plain value; otherwise `None`."""
     if isinstance(value, str | int | float):
         return value.item() if isinstance(value, np.generic) else value
@@ -89,11 +95,11 @@ def as_label(value: Any) -> str | int | float | None:
     return array.item() if array is not None and array.size == 1 and array.dtype.kind != "c" else None
 
 
-def label_text(label: Any) -> str:
+def label_text(label: Label) -> str:
     return f"{label:g}" if isinstance(label, float) else str(label)
 
 
-def usual_label(sample: dict[str, Any]) -> str | None:
+def usual_label(sample: dict[str, Sample]) -> str | None:
     """The field that is named like a label, or the second of a pair."""
     single = [name for name, value in sample.items() if as_label(value) is not None and not name.startswith("__")]
     for usual in _LABEL_NAMES:
@@ -103,8 +109,10 @@ def usual_label(sample: dict[str, Any]) -> str | None:
     return single[0] if len(sample) == 2 and single == list(sample)[1:] else None
 
 
-def class_name(label: Any, dataset: Any) -> Any:
-    """A class number's name, if the dataset has `classes`."""
+def class_names(dataset: object) -> list[str]:
     classes = getattr(dataset, "classes", None)
-    known = isinstance(classes, list | tuple) and type(label) is int and 0 <= label < len(classes)
-    return str(classes[label]) if known else label  # type: ignore[index]
+    return list(map(str, classes)) if isinstance(classes, list | tuple) else []
+
+
+def class_name(label: Label, classes: list[str]) -> Label:
+    return classes[label] if type(label) is int and 0 <= label < len(classes) else label

@@ -3,20 +3,19 @@
 import json
 import os
 import warnings
-from typing import Any
 
 import click
 
 from batchline._cli.checks import raw_samples
 from batchline._cli.output import Report, check_destination, counted, explain, progress, reports, tell
 from batchline._cli.source import storage_option
+from batchline._cli.user_code import Pipeline
 from batchline._errors import EmptyError, Error
 from batchline._formats.compression import compression
 from batchline._formats.tar.index import count_in, make_index, stamp_of
 from batchline._io.atomic import new_file
 from batchline._io.locations import is_remote, local_path, redact
-from batchline._io.urls import expand
-from batchline._loader.loader import DataLoader
+from batchline._io.urls import Options, expand
 
 
 @click.command(short_help="Write the shard list of some shards.")
@@ -25,7 +24,7 @@ from batchline._loader.loader import DataLoader
 @click.option("--force", is_flag=True, help="Replace a different file of that name.")
 @storage_option
 @reports
-def index(report: Report, names: tuple[str, ...], out: str | None, force: bool, storage_options: Any) -> None:
+def index(report: Report, names: tuple[str, ...], out: str | None, force: bool, storage_options: Options) -> None:
     """Count the samples in SHARDS and write their list, with which they open without being touched.
 
     SHARDS is files, a folder, a glob, a brace pattern or URLs.
@@ -64,14 +63,14 @@ def _common_name(urls: list[str]) -> str:
     return os.path.commonprefix(stems).rstrip("0123456789").rstrip("-_.")  # noqa: RUF071  # names, not paths
 
 
-def _entry(url: str, count: int, folder: str) -> dict[str, Any]:
+def _entry(url: str, count: int, folder: str) -> dict[str, object]:
     if is_remote(url):
         return {"url": redact(url), "nsamples": count}
     path = os.path.relpath(url, folder)
     return {"url": f"./{path}" if ":" in path else path, "nsamples": count, "filesize": os.path.getsize(url)}
 
 
-def _count(url: str, options: Any) -> int:
+def _count(url: str, options: Options) -> int:
     if not is_remote(url):
         with open(url, "rb", buffering=0) as file:
             if not compression(file.read(512)):
@@ -82,17 +81,18 @@ def _count(url: str, options: Any) -> int:
     return count
 
 
-def _count_all(urls: list[str], options: Any) -> list[int]:
+def _count_all(urls: list[str], options: Options) -> list[int]:
     def count_or_fault(url: str) -> int | str:
         try:
             return _count(url, options)
         except (ValueError, OSError) as error:
             return explain(error)
 
-    arguments: Any = {"num_workers": min(len(urls), 8), "backend": "threads", "seed": 0, "distributed": False}
     counts = []
     with (
-        DataLoader(urls, None, transform=count_or_fault, **arguments) as loader,
+        Pipeline(urls, count_or_fault).loader(
+            batch_size=None, num_workers=min(len(urls), 8), backend="threads"
+        ) as loader,
         progress("Counting", len(urls), "shards") as bar,
     ):
         for found in loader:

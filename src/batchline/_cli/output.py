@@ -7,25 +7,28 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TextIO
+from typing import TextIO
 
 import click
 from tqdm import tqdm
 
 from batchline._errors import Error
+from batchline._io.locations import local_only
 
 _LONGEST_MESSAGE = 2000
 # The library's advice, in the command's words.
 _ADVICE = {"pass allow_pickle=True": "pass --allow-pickle", "out with columns=": "out with --fields"}
 
 
-class _Bar(tqdm):  # type: ignore[type-arg,unused-ignore]
+class _ProgressBar(tqdm):  # type: ignore[type-arg,unused-ignore]
     monitor_interval = 0  # tqdm's monitor is a thread, and workers are forked
 
 
-def progress(title: str, total: int | None, unit: str) -> Any:
+def progress(title: str, total: int | None, unit: str) -> _ProgressBar:
     """A bar on standard error, if that is a terminal."""
-    return _Bar(desc=title, total=total, unit=f" {unit}", file=sys.stderr, leave=False, disable=not sys.stderr.isatty())
+    return _ProgressBar(
+        desc=title, total=total, unit=f" {unit}", file=sys.stderr, leave=False, disable=not sys.stderr.isatty()
+    )
 
 
 def printable(text: str) -> str:
@@ -35,7 +38,7 @@ def printable(text: str) -> str:
 
 def _write(line: str, file: TextIO) -> None:
     encoding = file.encoding or "utf-8"
-    with _Bar.external_write_mode(sys.stderr, nolock=True):
+    with _ProgressBar.external_write_mode(sys.stderr, nolock=True):
         print(printable(line).encode(encoding, "backslashreplace").decode(encoding), file=file, flush=True)
 
 
@@ -84,7 +87,7 @@ class Report:
         for row in cells:
             self.line("  ".join(f"{c:{a}{w}}" for c, a, w in zip(row, align, widths, strict=True)).rstrip())
 
-    def result(self, **found: Any) -> None:
+    def result(self, **found: object) -> None:
         if self._as_json:
             print(json.dumps(found, indent=1, allow_nan=False), file=self._file, flush=True)
 
@@ -111,7 +114,7 @@ def reports(command: Callable[..., int | None]) -> Callable[..., int | None]:
 
     @click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
     @functools.wraps(command)
-    def run(as_json: bool, **options: Any) -> int | None:
+    def run(as_json: bool, **options: object) -> int | None:
         try:
             with _standard_output() as file, contextlib.redirect_stdout(sys.stderr):
                 return command(report=Report(as_json, file), **options)
@@ -121,8 +124,21 @@ def reports(command: Callable[..., int | None]) -> Callable[..., int | None]:
     return run
 
 
+def local_argument(path: str) -> str:
+    try:
+        return local_only(path)
+    except FileNotFoundError as error:
+        raise click.UsageError(explain(error)) from None
+
+
+class LocalPath(click.Path):
+    def convert(self, value: str | os.PathLike[str], param: click.Parameter | None, ctx: click.Context | None) -> str:
+        return os.fsdecode(super().convert(local_argument(os.fspath(value)), param, ctx))
+
+
 def check_destination(option: str, path: str, suffixes: tuple[str, ...], inputs: Sequence[str] = ()) -> None:
     """Fail before the work, and not after it."""
+    local_argument(path)
     if suffixes and not path.lower().endswith(suffixes):
         raise click.UsageError(f"{option} must end in {' or '.join(suffixes)}, not {path}")
     if os.path.realpath(path) in map(os.path.realpath, inputs):
@@ -130,5 +146,5 @@ def check_destination(option: str, path: str, suffixes: tuple[str, ...], inputs:
     above = os.path.dirname(os.path.abspath(path))
     while not os.path.exists(above):
         above = os.path.dirname(above)
-    if "://" in path or os.path.isdir(path) or not os.path.isdir(above) or not os.access(above, os.W_OK):
-        raise click.UsageError(f"{option} must be a local file that can be written, and {path} is not")
+    if os.path.isdir(path) or not os.path.isdir(above) or not os.access(above, os.W_OK):
+        raise click.UsageError(f"{option} must be a file that can be written, and {path} is not")

@@ -2,31 +2,33 @@
 
 import contextlib
 import fnmatch
-import gzip
+import glob
 import json
 import os
 import re
+import shutil
 import tempfile
 import warnings
-import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import click
 
-from batchline._cli.output import Report, counted, progress, reports, some
+from batchline._cli.output import LocalPath, Report, counted, local_argument, progress, reports, some
+from batchline._cli.user_code import Pipeline
 from batchline._errors import EmptyError, Error, FormatError
+from batchline._formats.codecs import gunzip
 from batchline._formats.tar.writer import SHARD_PATTERN, ShardWriter
 from batchline._io.atomic import new_file
-from batchline._loader.loader import DataLoader
+from batchline._io.locks import own, try_lock
 from batchline._sources.image_folder import IMAGE_SUFFIXES
 
 _LITTER = ("__macosx", "__pycache__", "thumbs.db", "desktop.ini")
+_LOCK = ".lock"
 
 
 @dataclass(slots=True)
-class _Sample:
+class _FileGroup:
     key: str
     files: dict[str, str]  # by field
     label: int | None
@@ -40,7 +42,7 @@ def _size(context: click.Context, option: click.Parameter, text: str) -> int:
 
 
 @click.command(short_help="Write a folder of files, or of classes, as shuffled shards.")
-@click.argument("folder", type=click.Path(exists=True, file_okay=False))
+@click.argument("folder", type=LocalPath(exists=True, file_okay=False))
 @click.argument("pattern")
 @click.option(
     "--classes/--no-classes", default=None, help="Subfolders are classes. By default, if they hold most files."
@@ -68,7 +70,7 @@ def pack(
 
     Files that differ only in their ending, such as a.jpg and a.txt, are one sample.
     """
-    pattern = os.path.expanduser(pattern)
+    pattern = local_argument(pattern)
     _check_pattern(pattern, folder, force)
     paths = [path for path in _walk(folder, "", ()) if not include or _fits(path, include)]
     if classes is None:
@@ -82,11 +84,11 @@ def pack(
     if not samples:
         raise EmptyError(f"there is no file to pack in {folder}" + (f" that fits {some(include)}" if include else ""))
 
-    reading: Any = {"transform": lambda sample: _read(folder, sample), "num_workers": 4, "backend": "threads"}
+    reading = Pipeline(samples, lambda sample: _read(folder, sample))
     with (
-        _all_or_nothing(pattern) as (draft, written),
-        ShardWriter(draft, max_count=max_count, max_bytes=max_bytes) as writer,
-        DataLoader(samples, None, shuffle, seed=seed, distributed=False, **reading) as loader,
+        _all_or_nothing(pattern) as (temporary, written),
+        ShardWriter(temporary, max_count=max_count, max_bytes=max_bytes) as writer,
+        reading.loader(batch_size=None, shuffle=shuffle, seed=seed, num_workers=4, backend="threads") as loader,
         progress("Packing", len(samples), "samples") as bar,
     ):
         for sample in loader:
@@ -113,19 +115,23 @@ def _all_or_nothing(pattern: str) -> Iterator[tuple[str, list[str]]]:
     folder = os.path.abspath(os.path.dirname(pattern % 0))
     os.makedirs(folder, exist_ok=True)
     written: list[str] = []
-    with tempfile.TemporaryDirectory(prefix=".packing-", dir=folder) as drafts:
-        yield os.path.join(drafts.replace("%", "%%"), os.path.basename(pattern)), written
-        names = sorted(os.listdir(drafts), key=lambda name: name.endswith("index.json"))
+    for left in glob.glob(os.path.join(glob.escape(folder), ".packing-*", _LOCK)):
+        if lock := try_lock(left):  # its run was killed
+            with lock:
+                shutil.rmtree(os.path.dirname(left), ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix=".packing-", dir=folder) as staging, own(os.path.join(staging, _LOCK)):
+        yield os.path.join(staging.replace("%", "%%"), os.path.basename(pattern)), written
+        names = sorted(set(os.listdir(staging)) - {_LOCK}, key=lambda name: name.endswith("index.json"))
         written += [os.path.join(folder, name) for name in names]
         with contextlib.suppress(FileNotFoundError):
             os.unlink(written[-1])
         for name, path in zip(names, written, strict=True):
-            os.replace(os.path.join(drafts, name), path)
+            os.replace(os.path.join(staging, name), path)
 
 
 def _check_pattern(pattern: str, folder: str, force: bool) -> None:
-    if not SHARD_PATTERN.fullmatch(pattern) or "://" in pattern:
-        raise click.UsageError(f"PATTERN must be a local path with one number, as out/train-%06d.tar, not {pattern}")
+    if not SHARD_PATTERN.fullmatch(pattern):
+        raise click.UsageError(f"PATTERN must be a path with one number, as out/train-%06d.tar, not {pattern}")
     inside = os.path.realpath(folder)
     if os.path.commonpath([inside, os.path.realpath(pattern % 0)]) == inside:
         raise click.UsageError(f"the shards must be written outside {folder}, or they would become part of its data")
@@ -135,7 +141,7 @@ def _check_pattern(pattern: str, folder: str, force: bool) -> None:
 
 def _fits(path: str, globs: Sequence[str]) -> bool:
     forms = path.lower(), os.path.basename(path).lower()
-    return any(fnmatch.fnmatchcase(form, glob.lower()) for glob in globs for form in forms)
+    return any(fnmatch.fnmatchcase(form, each.lower()) for each in globs for form in forms)
 
 
 def _entries(folder: str) -> list[os.DirEntry[str]]:
@@ -167,11 +173,11 @@ def _split(path: str) -> tuple[str, str]:
     return stem, "jpg" if ending == "jpeg" else ending
 
 
-def _group(paths: list[str], classes: list[str] | None) -> list[_Sample]:
+def _group(paths: list[str], classes: list[str] | None) -> list[_FileGroup]:
     numbers = {name: number for number, name in enumerate(classes or ())}
     stems = {_split(path)[0] for path in paths}
-    samples: dict[str, _Sample] = {}
-    by_stem: dict[str, _Sample] = {}
+    samples: dict[str, _FileGroup] = {}
+    by_stem: dict[str, _FileGroup] = {}
     for path in paths:
         stem, field = _split(path)
         # a.seg.png belongs to a.jpg, but cat.1.jpg and cat.2.jpg are samples of their own.
@@ -190,7 +196,7 @@ def _group(paths: list[str], classes: list[str] | None) -> list[_Sample]:
             key = above + slash + name.replace(".", "_")  # a dot would begin the field
             while key in samples:
                 key += "_"
-            sample = samples[key] = _Sample(key, {}, numbers[path.partition("/")[0]] if classes else None)
+            sample = samples[key] = _FileGroup(key, {}, numbers[path.partition("/")[0]] if classes else None)
             by_stem.setdefault(stem, sample)
         sample.files[field] = path
     return list(samples.values())
@@ -200,14 +206,13 @@ def _is_image(field: str) -> bool:
     return f".{field}" in IMAGE_SUFFIXES
 
 
-def _read(folder: str, sample: _Sample) -> dict[str, Any]:
-    fields: dict[str, Any] = {"__key__": sample.key} | ({} if sample.label is None else {"cls": sample.label})
+def _read(folder: str, sample: _FileGroup) -> dict[str, object]:
+    fields: dict[str, object] = {"__key__": sample.key} | ({} if sample.label is None else {"cls": sample.label})
     for field, path in sample.files.items():
         with open(os.path.join(folder, path), "rb", buffering=0) as file:
-            fields[field] = file.readall()
-        if f".{field}".endswith(".gz"):  # the writer compresses such a field itself
-            try:
-                fields[field] = gzip.decompress(fields[field])
-            except (OSError, EOFError, zlib.error) as error:
-                raise FormatError(f"{os.path.join(folder, path)} is not whole gzip data: {error}") from None
+            data = file.readall()
+        try:
+            fields[field] = gunzip(data) if f".{field}".endswith(".gz") else data  # the writer compresses it again
+        except ValueError as error:
+            raise FormatError(f"{file.name} is not whole gzip data: {error}") from None
     return fields

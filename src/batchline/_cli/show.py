@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any
+from typing import TypedDict
 
 import click
 import numpy as np
@@ -12,20 +12,37 @@ from batchline._cli.fields import (
     as_label,
     as_numbers,
     class_name,
+    class_names,
     flatten,
+    is_pillow_image,
     label_text,
     named,
     picture_format,
     usual_label,
 )
 from batchline._cli.output import Report, check_destination, counted, reports, some
-from batchline._cli.source import HELP, Source, takes_source
+from batchline._cli.source import HELP, SourceSpec, takes_source
 from batchline._collate.tree import is_tensor
 from batchline._errors import Error, FormatError
+from batchline._formats.images import pillow
 from batchline._sources.shards import Shards
 from batchline._transforms.inputs import picture
+from batchline._types import Sample
 
 _MOST_ROWS = 60
+
+
+class _Summary(TypedDict, total=False):
+    name: str
+    type: str
+    present: int
+    least_shape: list[int]
+    most_shape: list[int]
+    min: float
+    max: float
+    not_finite: int
+    bytes: list[int]
+    example: str
 
 
 @click.command(epilog=HELP, short_help="Say what is in a source, and draw a batch of it.")
@@ -38,7 +55,7 @@ _MOST_ROWS = 60
 @takes_source
 @reports
 def show(
-    source: Source,
+    source: SourceSpec,
     report: Report,
     count: int,
     shuffle: bool,
@@ -50,21 +67,21 @@ def show(
     """Count the samples of SOURCE, and give the fields, types and shapes of a batch of them."""
     if out:
         check_destination("--out", out, drawing.SUFFIXES, source.names)
-        drawing.check_pillow()
+        pillow()
     elif image or label:
         raise click.UsageError("--image and --label are for the contact sheet, which needs --out")
     pipeline = source.open()
     dataset, length = pipeline.dataset, pipeline.length
     names = source.field_names(dataset)
-    samples = [flatten(sample, names) for sample in pipeline.first_samples(count, shuffle, seed)]
+    origins, taken = zip(*pipeline.first_samples(count, shuffle, seed), strict=True)
+    samples = [flatten(sample, names) for sample in taken]
     seen = dict.fromkeys(name for sample in samples for name in sample)
     fields = [_summary(name, [sample[name] for sample in samples if name in sample]) for name in seen]
     shards = len(dataset.counts) if isinstance(dataset, Shards) else None
-    classes = getattr(dataset, "classes", None)
-    classes = list(map(str, classes)) if isinstance(classes, list | tuple) else None
+    classes = class_names(dataset)
 
     if out:
-        _draw(samples, dataset, image, label, out)
+        _draw(samples, origins, classes, image, label, out)
 
     size = "a stream of unknown length" if length is None else counted(length, "sample")
     report.line(f"{source} ({source.kind}): {size}" + (f" in {counted(shards, 'shard')}" if shards else ""))
@@ -78,11 +95,24 @@ def show(
         report.line()
         report.line(f"wrote {out}")
     report.result(
-        kind=source.kind, samples=length, shards=shards, classes=classes, seen=len(samples), fields=fields, out=out
+        kind=source.kind,
+        samples=length,
+        shards=shards,
+        classes=classes or None,
+        seen=len(samples),
+        fields=fields,
+        out=out,
     )
 
 
-def _draw(samples: list[dict[str, Any]], dataset: Any, image: str | None, label: str | None, out: str) -> None:
+def _draw(
+    samples: list[dict[str, Sample]],
+    origins: Sequence[str],
+    classes: list[str],
+    image: str | None,
+    label: str | None,
+    out: str,
+) -> None:
     every = {name: value for sample in reversed(samples) for name, value in sample.items()}
     pictures = [named("--image", image, every)] if image else [n for n, v in every.items() if drawing.can_draw(n, v)]
     if not pictures or not drawing.can_draw(pictures[0], every[pictures[0]]):
@@ -93,29 +123,29 @@ def _draw(samples: list[dict[str, Any]], dataset: Any, image: str | None, label:
     label = named("--label", label, every) if label else usual_label(every)
     label = label or next((name for name in ("txt", "__key__") if name in every), None)
     tiles = []
-    for sample in samples:
-        caption = class_name(as_label(sample.get(label)), dataset) if label else None
+    for origin, sample in zip(origins, samples, strict=True):
+        caption = class_name(as_label(sample.get(label)), classes) if label else None
         name = next((name for name in pictures if name in sample), "")
-        tiles.append((name, sample.get(name), "" if caption is None else label_text(caption)))
+        tiles.append(drawing.Tile(origin, name, sample.get(name), "" if caption is None else label_text(caption)))
     drawing.save(drawing.contact_sheet(tiles), out)
 
 
-def _type_and_shape(value: Any) -> tuple[str, tuple[int, ...]]:
+def _type_and_shape(value: Sample) -> tuple[str, tuple[int, ...]]:
     if kind := picture_format(value):
         with contextlib.suppress(ImportError, FormatError):
             return f"{kind} bytes", picture(value)[1:]
         return f"{kind} bytes", ()
-    if hasattr(value, "dtype") and hasattr(value, "shape"):
+    with contextlib.suppress(AttributeError):
         return str(value.dtype), tuple(value.shape)
-    if hasattr(value, "getbands"):
+    if is_pillow_image(value):
         return f"Pillow {value.mode}", (value.height, value.width)
     return type(value).__name__, (len(value),) if isinstance(value, list) else ()
 
 
-def _summary(name: str, values: Sequence[Any]) -> dict[str, Any]:
+def _summary(name: str, values: Sequence[Sample]) -> _Summary:
     types, shapes = zip(*map(_type_and_shape, values), strict=True)
     by_rank = [[shape for shape in shapes if len(shape) == rank] for rank in sorted(set(map(len, shapes)))]
-    summary: dict[str, Any] = {
+    summary: _Summary = {
         "name": name,
         "type": " or ".join(sorted(set(types))),
         "present": len(values),
@@ -141,7 +171,7 @@ def _span(least: float, most: float, between: str = " to ") -> str:
     return between.join(dict.fromkeys(ends))
 
 
-def _row(field: dict[str, Any], seen: int) -> tuple[str, ...]:
+def _row(field: _Summary, seen: int) -> tuple[str, ...]:
     least, most = field["least_shape"], field["most_shape"]
     if len(least) == len(most):
         shape = " x ".join(_span(*ends, "..") for ends in zip(least, most, strict=True))
@@ -150,7 +180,7 @@ def _row(field: dict[str, Any], seen: int) -> tuple[str, ...]:
     values = [
         _span(field["min"], field["max"]) if "min" in field else "",
         f"{field['not_finite']:,} NaN or infinite" if "not_finite" in field else "",
-        f"{_span(*field['bytes'])} bytes" if "bytes" in field else "",
+        f"{_span(field['bytes'][0], field['bytes'][1])} bytes" if "bytes" in field else "",
         field.get("example", ""),
         f"only in {field['present']}" if field["present"] < seen else "",
     ]

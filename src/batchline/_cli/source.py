@@ -7,19 +7,18 @@ import os
 import re
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import click
 
-from batchline._cli.output import counted, some
+from batchline._cli.output import counted, explain, some
 from batchline._cli.user_code import Pipeline, is_object_name, open_object
 from batchline._errors import EmptyError, Error
 from batchline._formats.find_files import find_files
 from batchline._io.braces import expand_braces
-from batchline._io.locations import is_pipe, is_remote, local_path, redact
-from batchline._io.urls import TAR_NAME
+from batchline._io.locations import is_pipe, is_remote, local_only, local_path, redact
+from batchline._io.urls import TAR_NAME, Options
 from batchline._sources.arrays import Arrays
 from batchline._sources.batch_files import BatchFiles
 from batchline._sources.dataset import BuiltinDataset
@@ -39,12 +38,12 @@ batch_<number>.bin files, .npy files, Parquet, Arrow or CSV files, or module:obj
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceSpec:
     kind: str
     names: tuple[str, ...]
     fields: tuple[str, ...] | None = None
     allow_pickle: bool = False
-    storage_options: dict[str, Any] | None = None
+    storage_options: Options = None
 
     def __str__(self) -> str:
         return some([redact(name) for name in self.names], 2)
@@ -77,7 +76,7 @@ class Source:
                 return Pipeline(Arrays(*self.files))
         return Pipeline(Table(name if self.partitioned else self.files, self.fields))
 
-    def field_names(self, dataset: Any) -> tuple[str, ...] | None:
+    def field_names(self, dataset: object) -> tuple[str, ...] | None:
         """Names for the parts of a sample that is a tuple or a bare value."""
         if self.kind == "npy":
             stems = tuple(os.path.basename(path).rpartition(".")[0] for path in self.files)
@@ -166,6 +165,8 @@ def _kind_of_folder(folder: str) -> str:
 def _kind_of(name: str) -> str:
     if is_pipe(name):
         raise Error(f"a command is not a SOURCE; put Stream.shards({redact(name)!r}) in a module, and name that")
+    if is_remote(name) and _kind_of_file(redact(name)) in ("npy", "images", "batches"):
+        local_only(name)
     if is_remote(name) or name.startswith("file://") or ("::" in name and not os.path.exists(name)):
         return "shards"
     path = local_path(name)
@@ -188,8 +189,8 @@ def _kind_of(name: str) -> str:
 
 
 def parse_source(
-    names: tuple[str, ...], kind: str | None, fields: str | None, allow_pickle: bool, options: dict[str, Any] | None
-) -> Source:
+    names: tuple[str, ...], kind: str | None, fields: str | None, allow_pickle: bool, options: Options
+) -> SourceSpec:
     names = tuple(map(os.path.expanduser, names))
     if kind is None:
         kinds = {_kind_of(name): name for name in names}
@@ -204,18 +205,23 @@ def parse_source(
     if (allow_pickle or options) and kind != "shards":
         raise click.UsageError(f"--allow-pickle and --storage-option are for shards, and this source is {kind}")
     chosen = None if fields is None else tuple(field.strip() for field in fields.split(","))
-    return Source(kind, names, chosen, allow_pickle, options)
+    return SourceSpec(kind, names, chosen, allow_pickle, options)
 
 
-def _storage_options(context: click.Context, option: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any] | None:
-    options: dict[str, Any] = {}
+def _pairs(pairs: tuple[str, ...]) -> Iterator[tuple[str, str | bool]]:
     for pair in pairs:
         key, equals, value = pair.partition("=")
         if not (key and equals):
             raise click.BadParameter("expected KEY=VALUE")
-        group, _, key = key.rpartition(".")
-        (options.setdefault(group, {}) if group else options)[key] = {"true": True, "false": False}.get(value, value)
-    return options or None
+        yield key, {"true": True, "false": False}.get(value, value)
+
+
+def _storage_options(context: click.Context, option: click.Parameter, pairs: tuple[str, ...]) -> Options:
+    groups: dict[str, dict[str, object]] = {}
+    for name, value in _pairs(pairs):
+        group, _, key = name.rpartition(".")
+        groups.setdefault(group, {})[key] = value
+    return groups.pop("", {}) | groups or None
 
 
 storage_option = click.option(
@@ -228,7 +234,7 @@ storage_option = click.option(
 )
 
 
-def takes_source(command: Callable[..., Any]) -> Callable[..., Any]:
+def takes_source(command: Callable[..., int | None]) -> Callable[..., int | None]:
     """Gives a command SOURCE and its options, as one `source`."""
 
     @click.argument("names", metavar="SOURCE...", nargs=-1, required=True)
@@ -237,7 +243,22 @@ def takes_source(command: Callable[..., Any]) -> Callable[..., Any]:
     @click.option("--allow-pickle", is_flag=True, help="Decode pickles in shards. They can run any code.")
     @storage_option
     @functools.wraps(command)
-    def run(names: Any, kind: Any, fields: Any, allow_pickle: bool, storage_options: Any, **options: Any) -> Any:
-        return command(source=parse_source(names, kind, fields, allow_pickle, storage_options), **options)
+    def run(
+        names: tuple[str, ...],
+        kind: str | None,
+        fields: str | None,
+        allow_pickle: bool,
+        storage_options: Options,
+        **options: object,
+    ) -> int | None:
+        source = parse_source(names, kind, fields, allow_pickle, storage_options)
+        try:
+            return command(source=source, **options)
+        except (click.ClickException, ImportError, OSError):
+            raise
+        except Exception as error:
+            if not any(os.path.basename(redact(name).rstrip("/")) in explain(error) for name in source.names):
+                error.add_note(f"the source is {source}")
+            raise
 
     return run

@@ -1,30 +1,32 @@
 """The measurements behind `bench`."""
 
+import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Any
 
 from batchline._cli.user_code import Pipeline
 from batchline._context.running import keyed
 from batchline._errors import EmptyError, Skip
 from batchline._loader.job import Processing
 from batchline._loader.loader import DataLoader
-from batchline._sources.dataset import as_source, is_indexed
+from batchline._sources.dataset import BuiltinDataset
+from batchline._types import Batch, Sample
 
-STAGES = ("read", "transform", "collate", "hand_over")
+STAGES = ("read", "transform", "collate", "hand_over")  # keys of the JSON; the report calls the last one transfer
 
 
 @dataclass(frozen=True)
-class Run:
+class Measurement:
     workers: int
     backend: str | None
     samples_per_second: float
     first_batch_seconds: float
+    own: bool = False  # whether these are the settings of the user's loader
 
 
-def _endless(loader: DataLoader) -> Iterator[Any]:
+def _endless(loader: DataLoader) -> Iterator[Batch]:
     while True:
         before = loader.stats().batches
         yield from loader
@@ -52,15 +54,21 @@ def _pace(loader: DataLoader, workers: int, seconds: float) -> tuple[float, floa
         return (loader.stats().samples - before) / elapsed, first
 
 
-def throughput(pipeline: Pipeline, workers: int, backend: str | None, seconds: float) -> Run:
-    config = {"num_workers": workers, "backend": backend, "persistent_workers": True} if workers else {}
-    return Run(workers, backend, *_pace(pipeline.loader(**pipeline.batching, **config), workers, seconds))
+def throughput(pipeline: Pipeline, workers: int, backend: str | None, seconds: float, own: bool) -> Measurement:
+    config: dict[str, object] = {}
+    if workers:
+        config |= {"num_workers": workers, "backend": backend, "persistent_workers": True}
+        if theirs := pipeline.workers:
+            config |= {"prefetch_factor": theirs.prefetch_factor, "numa": theirs.numa if own else None}
+            config |= {"multiprocessing_context": theirs.context} if backend == "processes" else {}
+    rate, first = _pace(pipeline.loader(**pipeline.batching, **config), workers, seconds)
+    return Measurement(workers, backend, rate, first, own)
 
 
 def is_fused(pipeline: Pipeline) -> bool:
     """Whether the source reads a finished batch, which leaves nothing to collate."""
     plain = pipeline.transform is None and pipeline.collate_fn is None and _is_batched(pipeline)
-    return plain and is_indexed(pipeline.dataset, False) and as_source(pipeline.dataset).read_batch is not None
+    return plain and (source := pipeline.source) is not None and source.read_batch is not None
 
 
 def _is_batched(pipeline: Pipeline) -> bool:
@@ -73,7 +81,7 @@ def split(pipeline: Pipeline, seconds: float) -> dict[str, float]:
     processing = Processing(pipeline.transform, pipeline.collate_fn, batched, "raise")
     raw = {} if fused else {"transform": None, "collate_fn": list if batched else None}
     spent = [0.0, 0.0, 0.0]
-    with pipeline.loader(**pipeline.batching, **raw) as loader, keyed(0):
+    with pipeline.loader(**pipeline.batching, **raw) as loader, keyed(0), _naming_the_sample(pipeline, loader):
         batches = _endless(loader)
         for step in itertools.count():
             if step == 1:  # the first batch opened files and imported modules
@@ -97,10 +105,24 @@ def split(pipeline: Pipeline, seconds: float) -> dict[str, float]:
     each = [part / (stats.samples - before) for part in spent]
     with pipeline.loader(**pipeline.batching) as loader:
         batch, size = next(iter(loader)), loader.stats().samples
-    return dict(zip(STAGES, [*each, _hand_over(batch, seconds / 2) / size], strict=True))
+    return dict(zip(STAGES, [*each, _transfer(batch, seconds / 2) / size], strict=True))
 
 
-def _transformed(transform: Any, samples: list[Any], passed_over: type[Exception]) -> list[Any]:
+@contextlib.contextmanager
+def _naming_the_sample(pipeline: Pipeline, raw: DataLoader) -> Iterator[None]:
+    """A stage that runs alone does not know where its sample is from, so a whole loader repeats the failure."""
+    try:
+        yield
+    except Exception:
+        with pipeline.loader(**pipeline.batching) as loader:
+            for _ in itertools.islice(_endless(loader), raw.stats().batches):
+                pass
+        raise
+
+
+def _transformed(
+    transform: Callable[[Sample], Sample], samples: list[Sample], passed_over: type[Exception]
+) -> list[Sample]:
     kept = []
     for sample in samples:
         try:  # noqa: SIM105  # suppress() would be a good part of the time measured
@@ -110,20 +132,18 @@ def _transformed(transform: Any, samples: list[Any], passed_over: type[Exception
     return kept
 
 
-class _Same:
-    _user_code = False
-
-    def __init__(self, batch: Any) -> None:
+class _RepeatedBatch(BuiltinDataset):
+    def __init__(self, batch: Batch) -> None:
         self._batch = batch
 
     def __len__(self) -> int:
         return 2**40
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> Batch:
         return self._batch
 
 
-def _hand_over(batch: Any, seconds: float) -> float:
+def _transfer(batch: Batch, seconds: float) -> float:
     """Seconds for a finished batch to come from a worker process."""
-    loader = DataLoader(_Same(batch), None, num_workers=1, backend="processes", seed=0, distributed=False)
+    loader = DataLoader(_RepeatedBatch(batch), None, num_workers=1, backend="processes", seed=0, distributed=False)
     return 1 / _pace(loader, 1, seconds)[0]

@@ -1,22 +1,26 @@
 """`batchline umap`."""
 
-import codecs
-import csv
+import itertools
 import math
 import os
+import re
 import sys
-from typing import Any
+from collections.abc import Iterable
 
 import click
 import numpy as np
 from click.core import ParameterSource
-from numpy.typing import NDArray
 
 from batchline._cli import drawing
 from batchline._cli.features import read_rows
-from batchline._cli.output import Report, check_destination, counted, reports, some, tell
-from batchline._cli.source import HELP, Source, takes_source
+from batchline._cli.fields import Label
+from batchline._cli.output import LocalPath, Report, check_destination, counted, reports, some, tell
+from batchline._cli.source import HELP, SourceSpec, takes_source
+from batchline._formats.images import pillow
 from batchline._io.atomic import new_file
+
+# How a cell that a spreadsheet would run starts, also in full-width signs.
+_FORMULA = re.compile(r"[\t\r\n]|[\s\0-\x1f\ufeff]*[=+@＝＋＠－-]")
 
 
 @click.command(epilog=HELP, short_help="Lay a source out in two dimensions, and plot it.")
@@ -26,7 +30,7 @@ from batchline._io.atomic import new_file
 @click.option("--input", "inputs", metavar="A,B", help="By default the first array or image, or else all numbers.")
 @click.option("--label", metavar="FIELD", help="What to colour by. By default a field such as cls or label.")
 @click.option("--size", type=click.IntRange(1, 1024), help="The side that images are cut to: by default 32.")
-@click.option("--model", "model_path", type=click.Path(exists=True, dir_okay=False), help="Load this, and fit nothing.")
+@click.option("--model", "model_path", type=LocalPath(exists=True, dir_okay=False), help="Load this, and fit nothing.")
 @click.option("--save", metavar="FILE", help="Save the fitted model.")
 @click.option("--components", "n_components", type=click.IntRange(1), default=2, help="Dimensions of the points.")
 @click.option("--neighbors", "n_neighbors", type=click.IntRange(2), default=15, help="Size of a neighbourhood.")
@@ -39,7 +43,7 @@ from batchline._io.atomic import new_file
 @takes_source
 @reports
 def umap(
-    source: Source,
+    source: SourceSpec,
     report: Report,
     out: str,
     plot: str | None,
@@ -50,7 +54,7 @@ def umap(
     model_path: str | None,
     save: str | None,
     device: str,
-    **settings: Any,
+    **settings: object,
 ) -> int:
     """Fit a parametric UMAP to SOURCE, or load one, and write a point for each sample and a plot."""
     if model_path:
@@ -72,7 +76,7 @@ def umap(
 
     if plot:
         try:
-            drawing.check_pillow()
+            pillow()
         except ImportError as error:
             error.add_note("or pass --no-plot")
             raise
@@ -80,7 +84,7 @@ def umap(
         model = ParametricUMAP.load(model_path, device=device)
         side = math.isqrt(model.n_features_in_ // 3) or 1
     else:
-        model, side = ParametricUMAP(**settings, device=device, verbose=sys.stderr.isatty()), 32
+        model, side = ParametricUMAP(device=device, verbose=sys.stderr.isatty()).set_params(**settings), 32
     fitted_on = list(model.__dict__.pop("feature_names_in_", ()))  # the rows are put in this order, and have no names
     with read_rows(source, inputs, label, size or side, fitted_on) as (rows, labels, features):
         if size and not features.crop:
@@ -121,12 +125,25 @@ def _refuse_fit_options(names: set[str]) -> None:
             raise click.UsageError(f"{option.opts[0]} is for a fit, and cannot go with --model")
 
 
-def _write_points(path: str, points: NDArray[Any], labels: list[Any] | None) -> None:
+def _write_points(path: str, points: np.ndarray, labels: list[Label] | None) -> None:
     with new_file(path) as file:
         if path.lower().endswith(".npy"):
             np.save(file, points)
             return
         heading = [f"umap{axis}" for axis in range(points.shape[1])]
-        table = csv.writer(codecs.getwriter("utf-8")(file, "backslashreplace"), lineterminator="\n")
-        table.writerow(heading if labels is None else [*heading, "label"])
-        table.writerows(points if labels is None else ([*p, v] for p, v in zip(points, labels, strict=True)))
+        rows: Iterable[Iterable[object]] = points
+        if labels is not None:
+            heading.append("label")
+            rows = ([*point, _cell(label)] for point, label in zip(points, labels, strict=True))
+        for row in itertools.chain([heading], rows):
+            file.write(f"{','.join(map(str, row))}\n".encode(errors="backslashreplace"))
+
+
+def _cell(label: Label) -> str:
+    """Not the csv module, which may leave a carriage return unquoted where lines end in a line feed."""
+    if not isinstance(label, str):
+        return "" if label is None else str(label)
+    if _FORMULA.match(label) and not re.fullmatch(r"[+-][0-9]+(\.[0-9]+)?", label):
+        label = f"'{label}"
+    plain = label.isprintable() and not set(label) & set(',;"')
+    return label if plain else '"' + label.replace('"', '""') + '"'

@@ -5,54 +5,73 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
 import click
 
 from batchline._collate.default import collate
+from batchline._collate.fieldwise import Spec
+from batchline._context.user_code import is_a
 from batchline._errors import Error
 from batchline._loader.job import Processing
 from batchline._loader.loader import DataLoader
 from batchline._sources.adapt import as_dataset
-from batchline._sources.dataset import is_indexed, is_torch_stream
+from batchline._sources.dataset import as_source, is_indexed, is_torch_stream
+from batchline._sources.protocol import Source, describe_index
+from batchline._types import Sample
+from batchline._workers.protocol import WorkerConfig
+
+if TYPE_CHECKING:
+    import torch
 
 _NAME = re.compile(r"(.+\.py|[^\W\d][\w.]*):([^\W\d][\w.]*)")
 
 
 @dataclass(frozen=True)
 class Pipeline:
-    """A dataset and what is done with it. `batching` has a loader's arguments for order and batch size."""
+    """A dataset and what is done with it."""
 
-    dataset: Any
-    transform: Any = None
-    collate_fn: Any = None
-    batching: dict[str, Any] = field(default_factory=dict)
+    dataset: Sample
+    transform: Spec = None
+    collate_fn: Spec = None
+    batching: dict[str, object] = field(default_factory=dict)  # a loader's arguments for order and batch size
     on_error: str = "raise"
+    workers: WorkerConfig | None = None  # of the user's own loader
 
     @property
     def length(self) -> int | None:
         return len(self.dataset) if is_indexed(self.dataset) else None
 
-    def loader(self, **arguments: Any) -> DataLoader:
-        steps = {"transform": self.transform, "collate_fn": self.collate_fn, "on_error": self.on_error}
-        return DataLoader(self.dataset, max_errors=None, distributed=False, **{"seed": 0, **steps, **arguments})
+    @property
+    def source(self) -> Source | None:
+        """`None` for a stream."""
+        return as_source(self.dataset) if is_indexed(self.dataset, sized=False) else None
 
-    def first_samples(self, count: int, shuffle: bool = False, seed: int = 0) -> list[Any]:
-        shuffle = shuffle and self.length is not None
-        with self.loader(batch_size=count, collate_fn=list, shuffle=shuffle, seed=seed) as loader:
-            samples = next(iter(loader), None)
-        if not samples:
-            raise Error("the source has no sample")
-        return samples
+    def describe(self, number: int) -> str:
+        return f"sample {number}" if (source := self.source) is None else describe_index(source, number)
+
+    def loader(self, **arguments: object) -> DataLoader:
+        steps = {"transform": self.transform, "collate_fn": self.collate_fn, "on_error": self.on_error}
+        make: Callable[..., DataLoader] = DataLoader
+        return make(self.dataset, max_errors=None, distributed=False, **{"seed": 0, **steps, **arguments})
+
+    def first_samples(self, count: int, shuffle: bool = False, seed: int = 0) -> list[tuple[str, Sample]]:
+        """Each with where it is from."""
+        indexed = self.length is not None
+        with self.loader(batch_size=count, collate_fn=list, shuffle=shuffle and indexed, seed=seed) as loader:
+            if not (samples := next(iter(loader), None)):
+                raise Error("the source has no sample")
+            numbers = map(int, loader.indices()) if indexed else range(len(samples))
+            return list(zip(map(self.describe, numbers), samples, strict=True))
 
 
 def is_object_name(text: str) -> bool:
     return _NAME.fullmatch(text) is not None
 
 
-def find_object(text: str) -> Any:
+def find_object(text: str) -> Sample:
     """What `package.module:name` or `path/file.py:name` stands for. The current folder is searched first."""
     if not (parts := _NAME.fullmatch(text)):
         raise click.UsageError(f"expected module:object or file.py:object, not {text}")
@@ -63,7 +82,7 @@ def find_object(text: str) -> Any:
     sys.path[:0] = [path for path in dict.fromkeys((folder, os.getcwd())) if path not in sys.path]
     importlib.invalidate_caches()
     try:
-        found: Any = importlib.import_module(module)
+        found = importlib.import_module(module)
     except (Exception, SystemExit) as error:
         error.add_note(f"while importing {module} for {text}")
         raise
@@ -87,36 +106,37 @@ def open_object(text: str) -> Pipeline:
             found = _Again(make)
     if isinstance(found, DataLoader):
         return _of_loader(found)
-    if isinstance(found, getattr(sys.modules.get("torch.utils.data"), "DataLoader", ())):
+    if is_a(found, "torch.utils.data", "DataLoader"):
         return _of_torch_loader(found)
     if not _is_data(found):
         raise Error(f"{text} is a {type(found).__name__}, not a dataset, a loader, or a function that returns one")
     return Pipeline(as_dataset(found))
 
 
-def is_one_shot(data: Any) -> bool:
+def is_one_shot(data: object) -> bool:
     return isinstance(data, Iterator) and not (is_indexed(data) or is_torch_stream(data) or hasattr(data, "seed"))
 
 
-def _is_data(value: Any) -> bool:
-    return is_indexed(value) or hasattr(value, "__iter__") or hasattr(value, "__aiter__")
+def _is_data(value: object) -> bool:
+    return is_indexed(value) or isinstance(value, Iterable | AsyncIterable)
 
 
 def _of_loader(loader: DataLoader) -> Pipeline:
-    job: Any = loader._setup.feed.job
+    job: Sample = loader._setup.feed.job
     processing: Processing = job.processing
     order = loader._batching
-    batching = {"batch_size": order.batch_size, "shuffle": order.shuffle, "sampler": order.sampler}
+    batching: dict[str, object] = {"batch_size": order.batch_size, "shuffle": order.shuffle, "sampler": order.sampler}
     return Pipeline(
         loader.dataset,
         processing.transform and _Step(processing.transform, processing.deferring, processing.user_code),
         None if processing._collate in (None, collate) else _Step(processing._collate, None, processing.user_code),
         {"batch_sampler": order.sampler} if order.batched else batching,
         processing.on_error,
+        loader._setup.config,
     )
 
 
-def _of_torch_loader(loader: Any) -> Pipeline:
+def _of_torch_loader(loader: "torch.utils.data.DataLoader") -> Pipeline:
     stock = getattr(loader.collate_fn, "__module__", "").startswith("torch.utils.data")
     if not is_indexed(loader.dataset, sized=False):
         batching = {"batch_size": loader.batch_size}
@@ -124,27 +144,28 @@ def _of_torch_loader(loader: Any) -> Pipeline:
         batching = {"batch_sampler": loader.batch_sampler}
     else:
         batching = {"batch_size": loader.batch_size, "sampler": loader.sampler}
-    return Pipeline(loader.dataset, None, None if stock else loader.collate_fn, batching)
+    workers = WorkerConfig(loader.num_workers, "processes", loader.prefetch_factor or 2)
+    return Pipeline(loader.dataset, None, None if stock else loader.collate_fn, batching, workers=workers)
 
 
 class _Step:
     """A loader's finished transform or collate function, which keeps its fast path in another loader."""
 
-    def __init__(self, plain: Any, deferring: Any, user_code: bool) -> None:
+    def __init__(self, plain: Sample, deferring: Sample, user_code: bool) -> None:
         self._plain, self._deferring, self._user_code = plain, deferring or plain, user_code
 
-    def __call__(self, value: Any) -> Any:
+    def __call__(self, value: Sample) -> Sample:
         return self._plain(value)
 
-    def _defer(self, value: Any) -> Any:
+    def _defer(self, value: Sample) -> Sample:
         return self._deferring(value)
 
 
 class _Again:
     """A function that returns an iterator, as a stream that can be read more than once."""
 
-    def __init__(self, start: Callable[[], Iterator[Any]]) -> None:
+    def __init__(self, start: Callable[[], Iterator[Sample]]) -> None:
         self._start = start
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Sample]:
         return self._start()

@@ -5,19 +5,17 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from typing import Any
 
 import click
 
 from batchline._cli.checks import Check, FileCheck, Findings, Problem, RangeCheck, Rules, ShardCheck, check_stream
 from batchline._cli.output import Report, counted, explain, progress, reports, some
-from batchline._cli.source import HELP, Source, takes_source
+from batchline._cli.source import HELP, SourceSpec, takes_source
 from batchline._cli.user_code import Pipeline
 from batchline._errors import EmptyError, FormatError, WorkerError
 from batchline._formats.batch_file import read_layout
 from batchline._io.locations import is_remote
 from batchline._io.urls import resolve
-from batchline._loader.loader import DataLoader
 from batchline._sources.arrays import Arrays
 from batchline._sources.batch_files import find_batch_files
 from batchline._workers.cores import share_of_cores
@@ -29,14 +27,11 @@ from batchline._workers.cores import share_of_cores
 @click.option("--finite", is_flag=True, help="Count NaN and infinity as bad.")
 @takes_source
 @reports
-def verify(source: Source, report: Report, workers: int | None, images: bool, finite: bool) -> int:
+def verify(source: SourceSpec, report: Report, workers: int | None, images: bool, finite: bool) -> int:
     """Read and decode all of SOURCE, and list every bad file and sample. The exit status is 1 if there is any."""
     total = Findings()
     for found in _findings(source, Rules(images, finite), share_of_cores() if workers is None else workers):
-        total.samples += found.samples
-        total.problems += found.problems
-        total.fields += found.fields
-        total.unopened_pickles += found.unopened_pickles
+        total.add(found)
         for problem in found.problems:
             report.line(_line(problem))
     if not total.samples and not total.problems:
@@ -47,6 +42,8 @@ def verify(source: Source, report: Report, workers: int | None, images: bool, fi
         warnings.warn(f"{counted(total.unopened_pickles, 'pickle')} went undecoded; see --allow-pickle", stacklevel=1)
     if uneven := [f"{name} ({count:,})" for name, count in total.fields.most_common() if count < total.samples]:
         report.line(f"fields that only some samples have: {some(uneven, 10)}; --fields lists the samples that lack one")
+    if unchecked := [f"{name} ({count:,})" for name, count in total.unchecked.most_common()]:
+        report.line(f"fields that were not decoded, so their content is not checked: {some(unchecked, 20)}")
     verdict = f"{counted(bad_files, 'bad file')}, {counted(bad_samples, 'bad sample')}"
     report.line(f"{counted(total.samples, 'sample')} read: {verdict if total.problems else 'no problem found'}")
     report.result(
@@ -57,6 +54,7 @@ def verify(source: Source, report: Report, workers: int | None, images: bool, fi
         bad_samples=bad_samples,
         problems=list(map(asdict, total.problems)),
         fields=dict(total.fields),
+        unchecked=dict(total.unchecked),
         unopened_pickles=total.unopened_pickles,
     )
     return int(bool(total.problems))
@@ -77,13 +75,13 @@ def _bad_file(path: str | None, error: BaseException | str) -> Findings:
     return Findings(0, [Problem(path, None, None, error if isinstance(error, str) else explain(error))])
 
 
-def _findings(source: Source, rules: Rules, workers: int) -> Iterator[Findings]:
+def _findings(source: SourceSpec, rules: Rules, workers: int) -> Iterator[Findings]:
     """Files are opened one by one, since opening the source as a whole stops at the first that is bad."""
     by_kind = {"shards": _shards, "batches": _batch_files, "npy": _arrays, "table": _tables}
     return by_kind.get(source.kind, _samples)(source, rules, workers)
 
 
-def _shards(source: Source, rules: Rules, workers: int) -> Iterator[Findings]:
+def _shards(source: SourceSpec, rules: Rules, workers: int) -> Iterator[Findings]:
     listed = resolve(source.names, source.storage_options)
     checks = []
     for number, url in enumerate(listed.urls):
@@ -93,7 +91,7 @@ def _shards(source: Source, rules: Rules, workers: int) -> Iterator[Findings]:
     return _run(checks, workers, "shards")
 
 
-def _batch_files(source: Source, rules: Rules, workers: int) -> Iterator[Findings]:
+def _batch_files(source: SourceSpec, rules: Rules, workers: int) -> Iterator[Findings]:
     with warnings.catch_warnings(record=True) as gaps:
         warnings.simplefilter("always")
         paths = find_batch_files(os.path.abspath(source.names[0]))
@@ -111,7 +109,7 @@ def _batch_files(source: Source, rules: Rules, workers: int) -> Iterator[Finding
     yield from _run([FileCheck(source, rules, path, layout) for path, layout in layouts.items()], workers, "files")
 
 
-def _arrays(source: Source, rules: Rules, workers: int) -> Iterator[Findings]:
+def _arrays(source: SourceSpec, rules: Rules, workers: int) -> Iterator[Findings]:
     arrays = {}
     for path in source.files:
         try:
@@ -129,7 +127,7 @@ def _arrays(source: Source, rules: Rules, workers: int) -> Iterator[Findings]:
     yield Findings(max(map(len, arrays.values()), default=0))
 
 
-def _tables(source: Source, rules: Rules, workers: int) -> Iterator[Findings]:
+def _tables(source: SourceSpec, rules: Rules, workers: int) -> Iterator[Findings]:
     paths = list(source.names) if source.partitioned else source.files
     sound = True
     for found in _run([FileCheck(source, rules, path) for path in paths], workers, "files"):
@@ -142,7 +140,7 @@ def _tables(source: Source, rules: Rules, workers: int) -> Iterator[Findings]:
             yield _bad_file(None, error)
 
 
-def _samples(source: Source, rules: Rules, workers: int) -> Iterator[Findings]:
+def _samples(source: SourceSpec, rules: Rules, workers: int) -> Iterator[Findings]:
     pipeline = source.open()
     if (length := pipeline.length) is None:
         return _stream(pipeline, rules)
@@ -173,7 +171,7 @@ class _Results:
     def __len__(self) -> int:
         return len(self._checks)
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> Findings | ImportError:
         try:
             return self._checks[index].run()
         except ImportError as error:
@@ -186,9 +184,11 @@ def _run(checks: Sequence[Check], workers: int, unit: str) -> Iterator[Findings]
         warnings.filterwarnings("ignore", ".*A new worker takes over", RuntimeWarning)
         while checks:
             done, count = 0, min(workers, len(checks))
-            arguments: Any = {"num_workers": count, "backend": "processes", "prefetch_factor": 8}
+            results = Pipeline(_Results(checks))
             try:
-                with DataLoader(_Results(checks), None, seed=0, distributed=False, **arguments) as loader:
+                with results.loader(
+                    batch_size=None, num_workers=count, backend="processes", prefetch_factor=8
+                ) as loader:
                     for found in loader:
                         if isinstance(found, ImportError):
                             raise found

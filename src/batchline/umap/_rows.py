@@ -1,9 +1,8 @@
 """Whatever the user passed as `x`, read a piece at a time as finite floats."""
 
 import math
-import os
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import scipy.sparse
@@ -11,14 +10,17 @@ import torch
 from numpy.typing import NDArray
 
 from batchline._errors import EmptyError
+from batchline._formats.arrays import tensor_to_numpy
+from batchline._formats.mapped_array import guard_if_mapped
 from batchline._loader.loader import DataLoader
 from batchline._sources.adapt import as_dataset
 from batchline._sources.dataset import is_indexed
 from batchline._sources.views import Subset
+from batchline._types import Batch
+from batchline._types import Indices as Indices
 
-Floats: TypeAlias = NDArray[np.floating[Any]]
+Floats: TypeAlias = NDArray[np.floating]
 Float32s: TypeAlias = NDArray[np.float32]
-Indices: TypeAlias = NDArray[np.int64]
 Selection: TypeAlias = slice | Indices
 
 _PIECE_VALUES = 2**20
@@ -28,7 +30,7 @@ _PIECE_ROWS = 2**13
 class InputRows:
     """`rows[selection]` is a new 2-D array: `float64` where `float32` would lose digits, and each row flattened."""
 
-    def __init__(self, data: Any) -> None:
+    def __init__(self, data: Batch) -> None:
         self.names: list[str] | None = None  # of the fields, where each is one column
         self._length, self._read_raw = _reader(data)
         if not self._length:
@@ -47,7 +49,7 @@ class InputRows:
         self.is_frame = hasattr(data, "columns")
         self._columns = list(data.columns) if self.is_frame else self.names
 
-    def _read(self, selection: Selection) -> Any:
+    def _read(self, selection: Selection) -> Batch:
         batch, names = _inputs_of(self._read_raw(selection))
         if self.names not in (None, names):
             raise ValueError(f"row {self._number(selection, 0)} has the fields {names}, but row 0 has {self.names}")
@@ -64,7 +66,7 @@ class InputRows:
                 f"row {self._number(selection, 0)} has shape {found.shape[1:]}, but row 0 has {self.shape}"
             )
         narrow = np.can_cast(found.dtype, np.float32)
-        dtype: Any = np.float32 if narrow else np.float64
+        dtype: np.dtype = np.dtype(np.float32 if narrow else np.float64)
         values = np.array(found, dtype, order="C").reshape(len(found), self.width)
         if found.dtype.kind == "f" and not np.isfinite(values).all():
             row, column = np.argwhere(~np.isfinite(values))[0].tolist()
@@ -86,7 +88,7 @@ class InputRows:
         return int(selection.start + row if isinstance(selection, slice) else selection[row])
 
 
-def _reader(data: Any) -> tuple[int, Callable[[Selection], Any]]:
+def _reader(data: Batch) -> tuple[int, Callable[[Selection], Batch]]:
     if scipy.sparse.issparse(data):
         matrix = data.tocsr()
         return matrix.shape[0], lambda selection: matrix[selection].toarray()
@@ -97,13 +99,13 @@ def _reader(data: Any) -> tuple[int, Callable[[Selection], Any]]:
             data = np.asarray(data)
         except ValueError as error:
             raise ValueError(f"the rows of x must all have one shape: {error}") from None
-    elif hasattr(data, "__array__") and not hasattr(data, "__getitem__"):
+    elif hasattr(data, "__array__") and not is_indexed(data, sized=False):
         data = np.asarray(data)
     if isinstance(data, np.ndarray | torch.Tensor):
         if not data.ndim:
             raise ValueError(f"expected rows of numbers, but x is the single value {data!r}")
-        return len(data), data.__getitem__
-    source = as_dataset(data) if isinstance(data, str | os.PathLike) or hasattr(data, "__getitem__") else data
+        return len(data), (guard_if_mapped(data) if isinstance(data, np.ndarray) else data).__getitem__
+    source = as_dataset(data)
     if not is_indexed(source):
         raise TypeError(
             "x is read several times, so it must be an array, a DataFrame, a tensor or a dataset with __len__ and "
@@ -112,7 +114,7 @@ def _reader(data: Any) -> tuple[int, Callable[[Selection], Any]]:
     return len(source), lambda selection: _from_source(source, selection)
 
 
-def _holds_samples(items: list[Any] | tuple[Any, ...]) -> bool:
+def _holds_samples(items: list[Batch] | tuple[Batch, ...]) -> bool:
     """Whether this is (images, labels), or a list of tensors or of records like (image, label): not plain rows."""
     first = items[0] if items else None
     if isinstance(items, tuple):
@@ -120,12 +122,12 @@ def _holds_samples(items: list[Any] | tuple[Any, ...]) -> bool:
     return isinstance(first, Mapping | torch.Tensor) or (isinstance(first, tuple) and _is_record(first, 1))
 
 
-def _is_record(fields: tuple[Any, ...], least_rank: int) -> bool:
+def _is_record(fields: tuple[Batch, ...], least_rank: int) -> bool:
     shapes = [getattr(field, "shape", ()) for field in fields]
     return len(set(shapes)) > 1 and len(shapes[0]) >= least_rank
 
 
-def _from_frame(frame: Any) -> Any:
+def _from_frame(frame: Batch) -> Batch:
     if frame.ndim == 1 or all(isinstance(dtype, np.dtype) and dtype.kind in "biufc" for dtype in frame.dtypes):
         return frame.to_numpy()
     values = np.empty(frame.shape)
@@ -139,7 +141,7 @@ def _from_frame(frame: Any) -> Any:
     return values
 
 
-def _from_source(source: Any, selection: Selection) -> Any:
+def _from_source(source: Batch, selection: Selection) -> Batch:
     indices = np.arange(selection.start, selection.stop) if isinstance(selection, slice) else selection
     with DataLoader(Subset(source, indices), len(indices), seed=0, distributed=False) as loader:
         batch = next(iter(loader), None)
@@ -148,7 +150,7 @@ def _from_source(source: Any, selection: Selection) -> Any:
     return batch
 
 
-def _inputs_of(batch: Any) -> tuple[Any, list[str] | None]:
+def _inputs_of(batch: Batch) -> tuple[Batch, list[str] | None]:
     """The field to embed: a tuple's first, a dict's "x" or its only one, or all of a table's columns, by name."""
     if isinstance(batch, tuple):
         return _inputs_of(batch[0])
@@ -167,10 +169,9 @@ def _inputs_of(batch: Any) -> tuple[Any, list[str] | None]:
     )
 
 
-def _numbers(batch: Any, name: str = "x") -> NDArray[Any]:
+def _numbers(batch: Batch, name: str = "x") -> np.ndarray:
     if isinstance(batch, torch.Tensor):
-        tensor = batch.detach().cpu()
-        batch = (tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor).numpy()
+        batch = tensor_to_numpy(batch)
     if isinstance(batch, np.ma.MaskedArray) and batch.dtype.kind in "biuf":
         batch = np.ma.filled(batch.astype(np.float64), np.nan)
     text = isinstance(batch, list) and batch and isinstance(batch[0], str | bytes)
