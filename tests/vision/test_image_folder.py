@@ -76,3 +76,12 @@ def test_a_file_that_vanished_is_named(tmp_path):
     (tmp_path / "cat/a.jpg").unlink()
     with pytest.raises(FileNotFoundError, match=r"cat/a\.jpg"):
         folder[0]
+
+
+def test_torchvisions_arguments_are_refused_with_the_cure(tmp_path):
+    make(tmp_path, "cat/a.jpg")
+    for arguments, options in [((len,), {}), ((), {"transform": len}), ((), {"target_transform": len})]:
+        with pytest.raises(TypeError, match=r"DataLoader\(folder, transform=\("):
+            bl.ImageFolder(tmp_path, *arguments, **options)
+    with pytest.raises(TypeError, match="no argument 'colour'"):
+        bl.ImageFolder(tmp_path, colour=1)

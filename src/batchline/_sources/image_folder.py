@@ -4,6 +4,7 @@ import os
 import warnings
 from array import array
 from collections.abc import Iterator
+from typing import Never
 
 import numpy as np
 
@@ -23,7 +24,9 @@ class ImageFolder(BuiltinDataset):
     Files and folders whose names start with a dot are passed over.
     """
 
-    def __init__(self, root: str | os.PathLike[str]) -> None:
+    def __init__(self, root: str | os.PathLike[str], *refused: Never, **refused_options: Never) -> None:
+        if refused or refused_options:
+            raise _refusal(next(iter(refused_options), "transform"))
         self._root = os.path.abspath(local_only(root))
         self.classes = sorted(entry.name for entry in _visible(self._root) if entry.is_dir())
         if not self.classes:
@@ -56,6 +59,16 @@ class ImageFolder(BuiltinDataset):
 
     def __repr__(self) -> str:
         return f"<ImageFolder {self._root!r}: {len(self)} images in {len(self.classes)} classes>"
+
+
+def _refusal(name: str) -> TypeError:
+    """For the arguments of torchvision's `ImageFolder`."""
+    cures = {
+        "transform": "give it to the loader, as in DataLoader(folder, transform=(transform, None))",
+        "target_transform": "give it to the loader, as in DataLoader(folder, transform=(None, target_transform))",
+        "loader": "samples hold a file's bytes, so decode them in DataLoader(folder, transform=(decode, None))",
+    }
+    return TypeError(f"ImageFolder takes no argument {name!r}" + (f": {cures[name]}" if name in cures else ""))
 
 
 def _visible(folder: str) -> list[os.DirEntry[str]]:
