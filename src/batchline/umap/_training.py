@@ -8,6 +8,7 @@ import torch
 from batchline._loader.loader import DataLoader
 from batchline._order.basic import RandomSampler
 from batchline._order.weighted import WeightedRandomSampler
+from batchline._sources.dataset import BuiltinDataset
 from batchline.umap._control import Control, Stop
 from batchline.umap._graph import Graph
 from batchline.umap._network import Mlp, run, set_training
@@ -21,10 +22,8 @@ _RATE_AFTER_WARM_START = 0.03  # of the learning rate: edge batches are noisy, a
 _JITTER = 12.0
 
 
-class _BatchFunction:
+class _BatchFunction(BuiltinDataset):
     """A dataset that is only a function from indices to their batch."""
-
-    _user_code = False
 
     def __init__(self, length: int, make: Callable[[Indices], tuple[np.ndarray, ...]]) -> None:
         self._length, self._make = length, make
