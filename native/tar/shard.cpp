@@ -90,7 +90,7 @@ Shard::Open::Open(Shard& shard) : shard_(shard), fd_(shard.fd_) {
   }
   struct stat status;
   const int code = fstat(fd_, &status) ? errno : 0;
-  if (code || status.st_size != shard.size_ || (!shard.cached_ && modified(status) != shard.mtime_)) {
+  if (code || status.st_size != shard.size_ || modified(status) != shard.mtime_) {
     if (owned_) close(fd_);
     throw Unreadable{shard.number_, code};
   }

@@ -37,7 +37,7 @@ struct Unreadable {
 
 class Shard {
  public:
-  // A `cached` file may be evicted, so it is open and locked only while it is read, and has no meaningful `mtime`.
+  // A `cached` file may be evicted, so it is open and locked only while it is read.
   Shard(int64_t number, std::string path, std::unique_ptr<Memory> memory, size_t start, int64_t size, int64_t mtime,
         bool cached);
   ~Shard();

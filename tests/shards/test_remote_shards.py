@@ -3,6 +3,7 @@
 import gzip
 import json
 import logging
+import os
 import subprocess
 import sys
 import threading
@@ -18,7 +19,8 @@ from support import check_promises, run_script
 from tar_making import by_index, by_stream, numbered
 
 import batchline as bl
-from batchline._sources import shard_fetch
+from batchline._io import locks
+from batchline._sources import chunk_store
 
 QUICK = {"retry_config": {"max_retries": 4, "backoff": {"init_backoff": timedelta(milliseconds=1)}}}
 
@@ -40,7 +42,7 @@ def publish(server, shards, count, padding=0):
 
 
 def cached_bytes(folder):
-    return sum(file.stat().st_size for file in (folder / "shards").iterdir() if file.suffix != ".ref")
+    return sum(file.stat().st_size for file in (folder / "shards").iterdir() if file.name != "lock")
 
 
 def test_the_promises_hold_and_each_shard_is_downloaded_once(server):
@@ -131,7 +133,7 @@ def test_passing_faults_are_retried(server, read, etags):
     [(403, PermissionError, 1), (404, FileNotFoundError, 1), (500, ConnectionError, 5), ("drop", ConnectionError, 5)],
 )
 def test_a_lasting_fault_names_the_url_and_no_secret(server, tmp_path, caplog, monkeypatch, fault, kind, requests):
-    monkeypatch.setattr(shard_fetch, "_FAILURE_SECONDS", 600)
+    monkeypatch.setattr(chunk_store, "_FAILURE_SECONDS", 600)
     publish(server, 1, 2)
     server.faults["s0.tar"] = [fault] * 100
     secret = "SECRET"
@@ -146,7 +148,7 @@ def test_a_lasting_fault_names_the_url_and_no_secret(server, tmp_path, caplog, m
     assert len(server.requests) == requests
     server.faults.clear()
     later = time.time() + 601
-    monkeypatch.setattr(shard_fetch, "time", SimpleNamespace(time=lambda: later))
+    monkeypatch.setattr(chunk_store, "time", SimpleNamespace(time=lambda: later))
     seen = [*traceback.format_exception(info.value), caplog.text, loader.state_dict(), shards, shards[0]]
     seen += [(file, file.is_file() and file.read_bytes()) for file in tmp_path.rglob("*")]
     assert "s0.tar" in caplog.text
@@ -183,6 +185,54 @@ def test_a_damaged_cache_entry_is_fetched_again(server, tmp_path):
     assert shards[2] == (2,)
 
 
+@pytest.mark.parametrize("kind", ["shards/*.tar", "shards/*.idx", "index/*", "shards/lock"])
+@pytest.mark.parametrize("keep_dates", [False, True])
+def test_a_changed_byte_anywhere_in_the_cache_never_reaches_a_sample(server, tmp_path, kind, keep_dates):
+    url = publish(server, 1, 3, padding=8)
+    expected = list(bl.Shards(url))
+    (path,) = tmp_path.glob(kind)
+    size = path.stat().st_size
+    for place in [512, 1536] if path.suffix == ".tar" else range(0, size, 17):
+        before = path.stat()
+        time.sleep(0.011 * (path.suffix == ".tar"))  # a tick of the file system's clock
+        with open(path, "r+b") as file:
+            os.pwrite(file.fileno(), bytes([(os.pread(file.fileno(), 1, place) or b"0")[0] ^ 1]), place)
+        if keep_dates:
+            os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+        assert list(bl.Shards(url)) == expected
+
+
+def test_an_entry_that_is_written_to_while_it_is_open_is_fetched_again(server, tmp_path):
+    shards = bl.Shards(publish(server, 1, 3), ["cls"], counts=3)
+    shards[0]
+    next(tmp_path.glob("shards/*.tar")).write_bytes(numbered(4, 3))
+    assert list(shards) == [(0,), (1,), (2,)]
+
+
+@pytest.mark.parametrize("counts", [2, None])
+def test_one_name_at_two_endpoints_is_two_objects(server, counts):
+    with serving() as other:
+        server.files["box/a.tar"], other.files["box/a.tar"] = numbered(0, 2), numbered(5, 2)
+        options = [{"endpoint": place.url, "skip_signature": True} for place in (server, other)]
+        both = [bl.Shards("s3://box/a.tar", ["cls"], counts=counts, storage_options=given) for given in options]
+        assert [shards[0] for shards in both] == [(0,), (5,)]
+
+
+@pytest.mark.parametrize("workers", [{}, {"num_workers": 1, "backend": "processes", "persistent_workers": True}])
+@pytest.mark.parametrize("page", [b"<html>busy</html>", None])
+def test_a_shard_that_was_bad_is_asked_for_again_in_a_later_epoch(server, workers, page):
+    shards = bl.Shards(publish(server, 2, 4), ["cls"], counts=4)
+    good = server.files.pop("s1.tar")
+    server.files |= {"s1.tar": page} if page else {}
+    with bl.DataLoader(shards, 2, on_error="skip", **workers) as loader:
+        assert sum(len(labels) for (labels,) in loader) == 4
+        assert server.requests.count("/s1.tar") <= (3 if workers else 1)
+        server.files["s1.tar"] = good
+        if workers:
+            list(loader)  # they began this epoch while the shard was still bad
+        assert sum(len(labels) for (labels,) in loader) == 8
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 def test_an_epoch_passes_through_a_small_cache(server, tmp_path, workers):
     urls = publish(server, 24, 40)
@@ -192,7 +242,7 @@ def test_an_epoch_passes_through_a_small_cache(server, tmp_path, workers):
     for (batch,) in bl.DataLoader(shards, 4, sampler=bl.ShardSampler(shards.counts, 2), num_workers=workers):
         seen += batch.tolist()
         if len(seen) % 40 == 0:
-            with shards._files._fetcher._cache.locked():
+            with locks.own(str(tmp_path / "shards" / "lock")):
                 assert cached_bytes(tmp_path) <= room
     assert sorted(seen) == list(range(960))
     assert len(server.sent) == 24

@@ -13,8 +13,8 @@ from support import check_promises, run_script, same
 from tar_making import archive, member, npy, numbered, saved
 
 import batchline as bl
+from batchline._formats.tar.format import Tar, TarReader
 from batchline._io import parallel
-from batchline._sources import shard_files
 
 
 def write(folder, counts, ending="tar", compress=bytes):
@@ -66,7 +66,7 @@ def test_a_batch_equals_its_collated_samples(tmp_path, column, numbers):
 
 def test_alike_samples_take_the_native_path(tmp_path, monkeypatch):
     path = saved(tmp_path / "a.tar", archive(*(member(f"{i}.npy", npy(np.full(3, i))) for i in range(3))))
-    monkeypatch.setattr(bl.Shards, "__getitems__", None)
+    monkeypatch.setattr(TarReader, "read_samples", None)
     assert bl.Shards(path).__getbatch__(np.array([2, 0]))["npy"].tolist() == [[2] * 3, [0] * 3]
 
 
@@ -123,7 +123,7 @@ def test_the_index_is_built_once_and_outside_the_data(tmp_path, monkeypatch):
         found = list(pool.map(lambda _: labels(bl.Shards(paths, cache_dir=tmp_path / "cache")), range(6)))
     assert found == [list(range(7))] * 6
     assert len(os.listdir(tmp_path / "data")) == len(os.listdir(tmp_path / "cache" / "index")) == 2
-    monkeypatch.setattr(shard_files, "make_index", None)
+    monkeypatch.setattr(Tar, "scan", None)
     assert labels(bl.Shards(paths, cache_dir=tmp_path / "cache")) == list(range(7))
 
 
@@ -192,8 +192,8 @@ def test_descriptors_stay_bounded_with_10_000_shards(tmp_path):
     paths = write(tmp_path, [1] * 10)
     run_script(f"""
         import resource, numpy as np, batchline as bl
-        from batchline._sources import shard_files
-        shard_files._MOST_ATTACHED[False] = 4000
+        from batchline._sources import chunked
+        chunked._MOST_OPEN[False] = 4000
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
         shards = bl.Shards({paths!r} * 1000, ["cls"])
         assert sum(batch.sum() for batch, in bl.DataLoader(shards, 500, shuffle=True, num_workers=2)) == 45_000
@@ -208,7 +208,8 @@ def test_long_indexing_shows_progress(tmp_path, monkeypatch, capsys):
     shown, make_bar = threading.Event(), parallel._bar
     monkeypatch.setattr(parallel, "_PATIENCE_SECONDS", 0.01)
     monkeypatch.setattr(parallel, "_bar", lambda *arguments: shown.set() or make_bar(*arguments))
-    monkeypatch.setattr(shard_files, "settle", lambda stamp: shown.wait(60))
+    scan = Tar.scan
+    monkeypatch.setattr(Tar, "scan", lambda *arguments: shown.wait(60) and scan(*arguments))
     bl.Shards(paths, cache_dir=tmp_path / "other")
     assert "Indexing shards: 100%" in capsys.readouterr().err
 

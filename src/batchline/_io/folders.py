@@ -16,10 +16,10 @@ def cache_root(given: "str | os.PathLike[str] | None") -> str:
         os.makedirs(usual, 0o700, exist_ok=True)
     if not os.access(usual, os.W_OK):
         with contextlib.suppress(OSError):
-            spare = os.path.join(tempfile.gettempdir(), f"batchline-{os.getuid()}")
-            os.makedirs(spare, 0o700, exist_ok=True)
-            if stat.S_ISDIR((status := os.lstat(spare)).st_mode) and status.st_uid == os.getuid():
-                return spare
+            fallback = os.path.join(tempfile.gettempdir(), f"batchline-{os.getuid()}")
+            os.makedirs(fallback, 0o700, exist_ok=True)
+            if stat.S_ISDIR((status := os.lstat(fallback)).st_mode) and status.st_uid == os.getuid():
+                return fallback
     return os.path.abspath(usual)
 
 

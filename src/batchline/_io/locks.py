@@ -37,18 +37,29 @@ def own(path: str) -> Lock:
     return lock
 
 
+def claim(path: str) -> Lock:
+    """As `own`, for a file whose holder may rename it and go on sharing it. That must not keep the next one waiting."""
+    while True:
+        try:
+            if lock := _take(path, os.O_RDWR | os.O_CREAT, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                return lock
+        except BlockingIOError:
+            if waited := share(path):
+                waited.release()
+
+
 def share(path: str) -> Lock | None:
-    """Keep a file from being seized. `None` if it is not there."""
+    """Keep anyone from having a file alone. `None` if it is not there."""
     try:
         return _take(path, os.O_RDONLY, fcntl.LOCK_SH)
     except FileNotFoundError:
         return None
 
 
-def try_lock(path: str) -> Lock | None:
+def try_lock(path: str, create: bool = False) -> Lock | None:
     """Have a file alone, if it is there and no one holds it."""
     try:
-        return _take(path, os.O_RDWR, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return _take(path, os.O_RDWR | (os.O_CREAT if create else 0), fcntl.LOCK_EX | fcntl.LOCK_NB)
     except (FileNotFoundError, BlockingIOError, PermissionError):
         return None
 

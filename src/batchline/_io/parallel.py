@@ -1,9 +1,13 @@
 """Work on many files, or parts of one thing, at once."""
 
 import os
+import sys
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, NoReturn, TypeVar
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 T = TypeVar("T")
 
@@ -11,7 +15,7 @@ _PATIENCE_SECONDS = 2.0
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def in_parallel(work: Callable[[int], T], numbers: Sequence[int], threads: int, title: str | None = None) -> list[T]:
@@ -30,7 +34,7 @@ def in_parallel(work: Callable[[int], T], numbers: Sequence[int], threads: int, 
                 errors[place] = error
 
     helpers = [threading.Thread(target=serve, daemon=True) for _ in range(min(threads, len(numbers)))]
-    bar: Any = None
+    bar = None
     try:
         for helper in helpers:
             helper.start()
@@ -51,10 +55,10 @@ def in_parallel(work: Callable[[int], T], numbers: Sequence[int], threads: int, 
     return [results[place] for place in range(len(numbers))]
 
 
-def _bar(title: str | None, done: int, total: int) -> Any:
+def _bar(title: str | None, done: int, total: int) -> "tqdm[NoReturn]":
     from tqdm import tqdm
 
     class Bar(tqdm):  # type: ignore[type-arg,unused-ignore]
         monitor_interval = 0  # tqdm's monitor is a thread that never ends
 
-    return Bar(desc=title, initial=done, total=total, unit="shard")
+    return Bar(desc=title, initial=done, total=total, unit="file")

@@ -1,8 +1,9 @@
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from batchline._types import Sample
 
 class Damage(Exception):
     """Its arguments are the offset and what is wrong there."""
@@ -16,8 +17,8 @@ def build_index(fd: int, size: int, /) -> bytes:
 
 class Splitter:
     def __init__(self, url: str, read_again: Callable[[int, int], bytes] | None) -> None: ...
-    def feed(self, piece: bytes, samples: list[dict[str, Any]], /) -> None: ...
-    def finish(self, samples: list[dict[str, Any]], /) -> None: ...
+    def feed(self, piece: bytes, samples: list[dict[str, Sample]], /) -> None: ...
+    def finish(self, samples: list[dict[str, Sample]], /) -> None: ...
 
 class Reader:
     def __init__(self, starts: NDArray[np.int64], /) -> None: ...
@@ -30,10 +31,14 @@ class Reader:
         """A sample's key and fields."""
     def origins(self, indices: NDArray[np.int64], /) -> tuple[list[str], list[str]]:
         """The samples' keys and URLs."""
-    def samples(self, indices: list[int], wanted: Sequence[Sequence[str]] | None) -> list[dict[str, Any]]:
+    def samples(self, indices: list[int], wanted: Sequence[Sequence[str]] | None) -> list[dict[str, Sample]]:
         """Raw samples with all their fields, or with the first that they have of each choice."""
     def fill(
-        self, indices: NDArray[np.int64], columns: list[tuple[tuple[str, ...], Any, bytes | None]], whole: bool, /
+        self,
+        indices: NDArray[np.int64],
+        columns: list[tuple[tuple[str, ...], np.ndarray | list[Sample], bytes | None]],
+        whole: bool,
+        /,
     ) -> bool:
         """Fill each (choice, list or array, header of its rows). False if a sample does not fit.
 

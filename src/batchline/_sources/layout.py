@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sized
 from itertools import pairwise
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,7 +12,9 @@ from batchline._order.protocol import Sampler
 from batchline._types import Indices
 
 if TYPE_CHECKING:
-    from batchline._sources.shard_downloads import Shard
+    from batchline._sources.chunked import ChunkedSource
+
+ChunkId: TypeAlias = tuple["ChunkedSource", int]
 
 
 class Groups(NamedTuple):
@@ -25,12 +27,13 @@ class Groups(NamedTuple):
 class ChunkLayout(Protocol):
     chunked: bool  # whether any samples lie in chunks
     cached: bool  # whether any chunk must be fetched or unpacked before it is read
+    chunk_bytes: int  # the mean size of a decoded chunk; 0 for shards, which are not decoded
 
     def __len__(self) -> int: ...
 
     def groups(self) -> Groups: ...
 
-    def cached_chunks(self, indices: Indices) -> "list[Shard]":
+    def cached_chunks(self, indices: Indices) -> list[ChunkId]:
         """The chunks that must be fetched or unpacked to read these samples."""
 
 
@@ -38,6 +41,7 @@ class Unchunked(ChunkLayout):
     """Beside chunked data, data with no chunks counts as many small ones, so that it is spread over the epoch."""
 
     chunked = cached = False
+    chunk_bytes = 0
 
     def __init__(self, data: Sized) -> None:
         self._data = data
@@ -48,14 +52,14 @@ class Unchunked(ChunkLayout):
     def groups(self) -> Groups:
         return Groups((len(self) + np.arange(1024, dtype=np.int64)) // 1024, None)
 
-    def cached_chunks(self, indices: Indices) -> "list[Shard]":
+    def cached_chunks(self, indices: Indices) -> list[ChunkId]:
         return []
 
 
 class SubsetLayout(ChunkLayout):
     def __init__(self, whole: ChunkLayout, indices: Indices) -> None:
         self._whole, self._indices = whole, indices
-        self.chunked, self.cached = whole.chunked, whole.cached
+        self.chunked, self.cached, self.chunk_bytes = whole.chunked, whole.cached, whole.chunk_bytes
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -67,7 +71,7 @@ class SubsetLayout(ChunkLayout):
         in_order = (chunks[1:] >= chunks[:-1]).all()
         return Groups(np.bincount(chunks, minlength=len(counts)), None if in_order else chunks.argsort(kind="stable"))
 
-    def cached_chunks(self, indices: Indices) -> "list[Shard]":
+    def cached_chunks(self, indices: Indices) -> list[ChunkId]:
         return self._whole.cached_chunks(self._indices.take(indices))
 
 
@@ -75,6 +79,8 @@ class ConcatLayout(ChunkLayout):
     def __init__(self, parts: list[ChunkLayout], starts: Indices) -> None:
         self.parts, self._starts = parts, starts
         self.chunked, self.cached = any(part.chunked for part in parts), any(part.cached for part in parts)
+        sizes = [part.chunk_bytes for part in parts if part.cached]
+        self.chunk_bytes = max(sizes, default=0) if all(sizes) else 0
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -87,7 +93,7 @@ class ConcatLayout(ChunkLayout):
         orders = [np.arange(counts.sum()) if order is None else order for counts, order in groups]
         return Groups(counts, np.concatenate([a + b for a, b in zip(orders, self._starts, strict=False)]))
 
-    def cached_chunks(self, indices: Indices) -> "list[Shard]":
+    def cached_chunks(self, indices: Indices) -> list[ChunkId]:
         groups = split_by_part(self._starts, indices)[0]
         return [chunk for part, inner in groups for chunk in self.parts[part].cached_chunks(inner)]
 
@@ -112,7 +118,10 @@ def shuffler(layout: ChunkLayout | None, length: int, saved: Mapping[str, object
     kind = saved.get("kind") if saved else None
     if layout is None or not layout.chunked or not (kind == "shard" or (layout.cached and kind != "random")):
         return RandomSampler(length)
-    from batchline._order.shard import RegroupedSampler, ShardSampler  # which other datasets need not import
+    from batchline._order.chunks import ChunkSampler  # which other datasets need not import
+    from batchline._order.shard import RegroupedSampler, ShardSampler
 
     counts, order = layout.groups()
+    if layout.chunk_bytes:
+        return ChunkSampler(counts, order, layout.chunk_bytes)
     return ShardSampler(counts) if order is None else RegroupedSampler(counts, order)

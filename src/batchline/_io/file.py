@@ -1,0 +1,166 @@
+"""One file, local or remote, for as long as one scan or one chunk takes to read."""
+
+import os
+import stat
+import time
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+from batchline._errors import FormatError
+from batchline._io import remote
+from batchline._io.cache import CacheEntry, local_version
+from batchline._io.index_file import FileVersion
+from batchline._io.locations import redact
+from batchline._io.urls import Options
+
+_CLOCK_TICK = 0.011
+_PIECE = 2**20
+
+
+class File(Protocol):
+    name: str  # for messages: it holds no secret
+    key: str  # for the cache: it tells this file from any other
+
+    def size(self) -> int: ...
+
+    def version(self) -> FileVersion: ...
+
+    def has_version(self, version: FileVersion) -> bool:
+        """False also if a change could go unseen."""
+
+    def read(self, start: int, stop: int) -> bytes:
+        """These bytes, or fewer at the file's end."""
+
+    def stream(self) -> Iterator[bytes | memoryview]:
+        """All bytes, in pieces."""
+
+    def close(self) -> None: ...
+
+
+def changed_error(name: str) -> FormatError:
+    return FormatError(f"{name} has changed since it was opened; open it anew")
+
+
+class LocalFile(File):
+    """With `expected`, a file that has been written since then is an error."""
+
+    def __init__(self, path: str, name: str, expected: FileVersion | None = None) -> None:
+        self.path, self.name, self.key = path, name, os.path.abspath(path)
+        self.status = os.stat(path)
+        if not stat.S_ISREG(self.status.st_mode):
+            raise FormatError(f"{name} is not a regular file; Stream.shards reads pipes")
+        self._version = local_version(self.status)
+        self._fd = -1
+        if expected and _content_tag(expected) != _content_tag(self._version):
+            raise changed_error(name)
+
+    def size(self) -> int:
+        return self.status.st_size
+
+    def version(self) -> FileVersion:
+        return self._version
+
+    def has_version(self, version: FileVersion) -> bool:
+        return version == self._version
+
+    def fileno(self) -> int:
+        if self._fd < 0:
+            # Wait out the tick of the file system's clock in which another write would leave the version as it is.
+            changed = self.status.st_ctime_ns
+            tick = _CLOCK_TICK if changed % 10**9 else 1 + _CLOCK_TICK
+            if 0 <= (age := time.time() - changed / 1e9) < tick:
+                time.sleep(tick - age)
+            self._fd = os.open(self.path, os.O_RDONLY)
+        return self._fd
+
+    def check_unchanged(self) -> None:
+        if _content_tag(local_version(os.fstat(self.fileno()))) != _content_tag(self._version):
+            raise changed_error(self.name)
+
+    def read(self, start: int, stop: int) -> bytes:
+        content = _read_at(self.fileno(), start, min(stop, self.size()))
+        self.check_unchanged()
+        return content
+
+    def stream(self) -> Iterator[bytes]:
+        return (self.read(start, start + _PIECE) for start in range(0, self.size(), _PIECE))
+
+    def close(self) -> None:
+        fd, self._fd = self._fd, -1
+        if fd >= 0:
+            os.close(fd)
+
+
+class RemoteFile(File):
+    """Makes no request that it can do without. Where the server has no ranges, they come from `fetch_copy(self)`."""
+
+    def __init__(
+        self, url: str, options: Options, fetch_copy: Callable[[File], CacheEntry], expected: FileVersion | None = None
+    ) -> None:
+        self.name, self.key = redact(url), f"{url}\n{remote.identity(url, options)}"
+        self._url, self._options, self._fetch_copy = url, options, fetch_copy
+        self._expected = self._version = expected
+        self._download: remote.Download | None = None  # begun for the version, and not read yet
+        self._begun: list[remote.Download] = []
+        self._copy: CacheEntry | None = None
+
+    def size(self) -> int:
+        return self.version().size if self.version().ranges else self._copied().status.st_size
+
+    def version(self) -> FileVersion:
+        if self._version is None:
+            self._version = FileVersion(*remote.stat(self._url, self._options))
+        return self._version
+
+    def has_version(self, version: FileVersion) -> bool:
+        if not remote.is_telling(version.tag):
+            return False
+        if self._version is None and not version.ranges:
+            self._download = self._begin(version.tag)
+            self._version = self._version or version
+        return self.version().tag == version.tag
+
+    def read(self, start: int, stop: int) -> bytes:
+        stop = min(stop, self.size())
+        if not self.version().ranges:
+            return _read_at(self._copied().pin.fd, start, stop)
+        return remote.read_range(self._url, self._options, start, stop, self.version().tag)
+
+    def stream(self) -> Iterator[bytes | memoryview]:
+        download, self._download = self._download or self._begin(None), None
+        assert download is not None
+        return download.pieces
+
+    def close(self) -> None:
+        while self._begun:
+            self._begun.pop().pieces.close()
+        if self._copy:
+            self._copy.close()
+
+    def _begin(self, known: str | None) -> remote.Download | None:
+        if download := remote.download(self._url, self._options, known):
+            self._begun.append(download)
+            if self._expected and self._expected.tag != download.version:
+                raise changed_error(self.name)
+            if self._version is None or self._version.tag != download.version:
+                self._version = FileVersion(download.version, download.size, False)
+        return download
+
+    def _copied(self) -> CacheEntry:
+        self._copy = self._copy or self._fetch_copy(self)
+        if self._copy.index.source.tag != self.version().tag:
+            raise changed_error(self.name)
+        return self._copy
+
+
+def _content_tag(version: FileVersion) -> str:
+    """Leaves out the change time, which a new link or owner moves too."""
+    return version.tag.rpartition(" ")[0]
+
+
+def _read_at(fd: int, start: int, stop: int) -> bytes:
+    pieces = []
+    while start < stop and (piece := os.pread(fd, stop - start, start)):  # one call reads at most 2 GiB
+        pieces.append(piece)
+        start += len(piece)
+    return b"".join(pieces)

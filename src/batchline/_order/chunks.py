@@ -1,0 +1,35 @@
+"""The shuffle over chunks that are decoded, whose number of lanes follows from their size. It is a stored order."""
+
+import copy
+from typing import Self
+
+import numpy as np
+
+from batchline._order.shard import ShardSampler
+from batchline._types import Indices
+
+_OPEN_BYTES = 2**29  # for each rank
+
+
+def chunk_lanes(chunks: int, chunk_bytes: int, world_size: int) -> int:
+    """As many lanes as fit in memory, but few enough that at most a quarter of the chunks straddle two."""
+    by_memory = max(_OPEN_BYTES // chunk_bytes, 8)
+    by_count = max(chunks // (4 * world_size), 16 if world_size == 1 else 2)
+    return world_size * min(by_memory, by_count, 64)
+
+
+class ChunkSampler(ShardSampler):
+    """`order` has the samples' indices chunk by chunk, if they are not in that order already."""
+
+    def __init__(self, counts: Indices, order: Indices | None, chunk_bytes: int) -> None:
+        self._order, self._chunks, self._chunk_bytes = order, int(np.count_nonzero(counts)), chunk_bytes
+        super().__init__(counts, chunk_lanes(self._chunks, chunk_bytes, 1))
+
+    def _adapt(self, world_size: int, saved: dict[str, object] | None) -> Self:
+        sampler = copy.copy(self)
+        sampler._asked_lanes = chunk_lanes(self._chunks, self._chunk_bytes, world_size)
+        return ShardSampler._adapt(sampler, world_size, saved)
+
+    def _indices(self, shards: Indices, offsets: Indices, seed: int) -> Indices:
+        indices = super()._indices(shards, offsets, seed)
+        return indices if self._order is None else self._order[indices]
