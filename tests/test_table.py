@@ -1,5 +1,6 @@
 import datetime
 import decimal
+import json
 import pickle
 
 import numpy as np
@@ -67,7 +68,6 @@ def test_every_kind_of_column_gives_batches_equal_to_its_collated_rows():
             "grid": [[[i, i], [i, 9]] for i in range(4)],
             "image": pa.FixedShapeTensorArray.from_numpy_ndarray(np.arange(24, dtype=np.uint8).reshape(4, 2, 3)),
             "record": [{"n": i, "name": None if i else "-"} for i in range(4)],
-            "words": [["p", str(i)] for i in range(4)],
             "nothing": [None] * 4,
         }
     )
@@ -77,7 +77,7 @@ def test_every_kind_of_column_gives_batches_equal_to_its_collated_rows():
     assert first["big"] == 2**64 - 1
     assert (first["time"], first["money"]) == (np.datetime64("2024-01-02"), 1.25)
     assert (first["grid"].tolist(), first["image"].tolist()) == ([[1, 1], [1, 9]], [[6, 7, 8], [9, 10, 11]])
-    assert (first["record"], first["words"]) == ({"n": 1, "name": None}, ["p", "1"])
+    assert first["record"] == {"n": 1, "name": None}
     batch, collated = table.__getbatch__(np.array([2, 1, 0])), bl.collate([table[i] for i in (2, 1, -3)])
     assert (batch["text"], batch["category"], batch["bytes"]) == (["", None, "a"], ["u", None, "u"], [b"c", b"", b"\0"])
     assert repr(batch) == repr(collated)
@@ -159,9 +159,9 @@ def test_several_files_are_joined_in_natural_order(tmp_path):
     (tmp_path / "part-10.csv").write_text("s;a\nx;2,5\n")
     (tmp_path / "_SUCCESS").touch()
     assert list(bl.Table(tmp_path)) == [{"a": 1.0, "s": None}, {"a": 2.5, "s": "x"}]
-    (tmp_path / "part-11.csv").write_text("a,s\nword,y\n")
-    with pytest.raises(bl.FormatError, match=r"part-11\.csv do not fit.*Field a"):
-        bl.Table(tmp_path / "*.csv")
+    parquet.write_table(pa.table({"a": ["word"], "s": ["y"]}), tmp_path / "part-11.pq")
+    with pytest.raises(bl.FormatError, match=r"part-11\.pq do not fit.*Field a"):
+        bl.Table(tmp_path / "part-*")
     (tmp_path / "part-11.csv").write_text("a,t\n1,y\n")
     with pytest.raises(bl.FormatError, match=r"part-11\.csv has the columns \['s', 't'\]"):
         bl.Table(tmp_path)
@@ -226,3 +226,157 @@ def test_files_in_subfolders_are_not_passed_over_in_silence(tmp_path):
         assert len(bl.Table(tmp_path)) == 3
     with pytest.raises(bl.EmptyError, match="subfolders are not read"):
         bl.Table(tmp_path / "more")
+
+
+def test_files_of_another_table_format_are_not_passed_over_in_silence(tmp_path):
+    (tmp_path / "a.jsonl").write_text("{}")
+    with pytest.raises(bl.EmptyError, match=r"convert files such as a\.jsonl"):
+        bl.Table(tmp_path)
+    parquet.write_table(SMALL, tmp_path / "t.parquet")
+    with pytest.warns(UserWarning, match=r"a\.jsonl, are not Parquet.*give a glob"):
+        assert len(bl.Table(tmp_path)) == 3
+
+
+@pytest.mark.parametrize("words", [[["a", "b"], ["c", "d"]], [["a"], []]])
+def test_lists_of_strings_and_records_are_one_list_for_each_row(words):
+    chat = [[{"text": word} for word in row] for row in words]
+    table = bl.Table(pa.table({"words": words, "chat": chat, "inside": [{"words": row} for row in words]}))
+    assert table[0] == {"words": words[0], "chat": chat[0], "inside": {"words": words[0]}}
+    assert next(iter(bl.DataLoader(table, 2))) == {"words": words, "chat": chat, "inside": {"words": words}}
+
+
+def test_an_image_cell_may_lack_its_bytes_or_its_path():
+    cells = [{"bytes": b"x", "path": None}, {"bytes": None, "path": "a.jpg"}]
+    assert bl.Table(pa.table({"image": cells})).column("image") == cells
+
+
+def test_lists_of_text_may_pass_two_gib():
+    piece = pa.array([["x" * 2**24]])  # shared by all the pieces
+    table = bl.Table(pa.table({"c": pa.chunked_array([piece] * 130 + [pa.array([["last"]])])}))
+    assert (len(table[129]["c"][0]), table[130]["c"]) == (2**24, ["last"])
+
+
+@pytest.mark.parametrize("kind", [pa.decimal128(10, 2), pa.decimal128(38, 18), pa.decimal256(60, 30)])
+def test_a_decimal_becomes_the_nearest_float(kind):
+    values = [decimal.Decimal(cents) / 100 for cents in range(-1000, 1000)]
+    assert bl.Table({"v": pa.array(values, kind)}).column("v").tolist() == list(map(float, values))
+
+
+def test_far_dates_and_nanoseconds_survive_sparks_timestamps(tmp_path):
+    parts = [np.array(["2024-01-01"], "M8[ns]"), np.array(["0001-01-01", "9999-12-31"], "M8[us]")]
+    for number, times in enumerate([*parts, fine := parts[0] + 1]):
+        path = tmp_path / f"{number}.parquet"
+        parquet.write_table(pa.table({"t": times}), path, use_deprecated_int96_timestamps=True, store_schema=False)
+    assert bl.Table(tmp_path / "2.parquet")[0]["t"] == fine[0]
+    found = bl.Table(tmp_path / "[01].parquet").column("t")
+    assert np.datetime_as_string(found, "D").tolist() == ["2024-01-01", "0001-01-01", "9999-12-31"]
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_parts_whose_writers_chose_other_types_are_joined(tmp_path, name):
+    parts = [
+        {"s": pa.array(["a"]).dictionary_encode(), "n": pa.array([1], pa.int8()), "v": pa.array([[1]])},
+        {"n": [2.5], "s": pa.array([None], pa.float64()), "v": pa.array([[2]], pa.list_(pa.int32(), 1))},
+        {"s": pa.array(["b"], pa.large_string()), "n": [None], "v": [[3]]},
+    ]
+    for number, part in enumerate(parts):
+        WRITERS[name](pa.table(part), tmp_path / f"{number}{name}")
+    np.testing.assert_equal(
+        whole(bl.Table(tmp_path)), {"s": ["a", None, "b"], "n": [1, 2.5, np.nan], "v": [[1], [2], [3]]}
+    )
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        (["007", "7"], ["007", "7"]),
+        (["-1", "10", "2"], [-1, 10, 2]),
+        (["__HIVE_DEFAULT_PARTITION__", "a%2Fb"], [None, "a/b"]),
+    ],
+)
+def test_partition_values_keep_their_spelling(tmp_path, keys, expected):
+    write_parts(tmp_path, **{key: {"x": [1, 2]} for key in keys})
+    for source in (tmp_path, [tmp_path / f"k={key}" / "*.parquet" for key in keys]):
+        assert list(bl.Table(source, "k").column("k"))[::2] == expected
+
+
+def test_a_writers_unfinished_work_is_not_data(tmp_path):
+    folder = tmp_path / "_mine"
+    (folder / "_temporary" / "0").mkdir(parents=True)
+    (folder / "_SUCCESS").touch()
+    parquet.write_table(SMALL, folder / "t.parquet")
+    parquet.write_table(SMALL[:1], folder / "_temporary" / "0" / "t.parquet")
+    assert [len(bl.Table(folder / pattern)) for pattern in ("**/*.parquet", "**", "_temp*/*/*")] == [3, 3, 1]
+
+
+def test_a_saved_hugging_face_dataset_is_the_files_that_it_lists(tmp_path):
+    for name in ("data-00000-of-00001.arrow", "cache-1f.arrow"):
+        write_arrow(SMALL, tmp_path / name, pa.ipc.new_stream)
+    (tmp_path / "dataset_info.json").write_text("{}")
+    (tmp_path / "state.json").write_text(json.dumps({"_data_files": [{"filename": "data-00000-of-00001.arrow"}]}))
+    assert [len(bl.Table(tmp_path / pattern)) for pattern in ("", "*.arrow", "*", "cache-*")] == [3] * 4
+    (tmp_path / "data-00000-of-00001.arrow").unlink()
+    with pytest.raises(FileNotFoundError, match="data-00000"):
+        bl.Table(tmp_path)
+
+
+GAPS = pa.table({"n": [3, None], "f": [0.5, np.nan], "s": ["b", None], "ok": [True, None], "v": [[1, None], None]})
+
+
+def test_nulls_fill_the_columns_that_can_hold_them():
+    np.testing.assert_equal(
+        whole(bl.Table(GAPS, ["n", "f", "s", "ok"], nulls=0)),
+        {"n": [3, 0], "f": [0.5, 0], "s": ["b", None], "ok": [1, 0]},
+    )
+    table = bl.Table(GAPS, {"x": ["n", "f"], "n": "n", "s": "s"}, nulls={"n": 0.25, "f": -1, "s": "?"})
+    np.testing.assert_equal(whole(table), {"x": [[3, 0.5], [0.25, -1]], "n": [3, 0.25], "s": ["b", "?"]})
+    assert bl.Table(GAPS[:1], "v", nulls=7)[0]["v"].tolist() == [1, 7]
+    assert bl.Table(GAPS[1:], "v", nulls={"v": []})[0]["v"].tolist() == []
+
+
+def test_dtypes_apply_to_a_samples_keys():
+    columns = {"x": ["n", "f"], "y": "ok", "text": "n", "v": "v"}
+    dtypes = {"x": np.float16, "y": "int8", "text": str, "v": "float32"}
+    table = bl.Table(GAPS, columns, dtypes=dtypes, nulls={"ok": -1, "v": [0, 0]})
+    expected = {"x": [[3, 0.5], [np.nan] * 2], "y": [1, -1], "text": ["3", None], "v": [[1, np.nan], [0, 0]]}
+    np.testing.assert_equal(batch := whole(table), expected)
+    assert [batch[key].dtype for key in "xyv"] == [np.float16, np.int8, np.float32]
+
+
+def test_categories_are_codes_in_sorted_order():
+    arrow = pa.table({"s": ["b", None, "a", "b"], "n": [10, 2, 2, 7]})
+    table = bl.Table(arrow, {"y": "s", "n": "n"}, dtypes={"y": "category", "n": "category"}, nulls="none")
+    assert table.categories == {"y": ["a", "b", "none"], "n": [2, 7, 10]}
+    table.column("y")[:] = 0
+    assert (table.column("y").tolist(), table.column("n").tolist()) == ([1, 2, 0, 1], [2, 0, 0, 1])
+    assert table.column("y").dtype == np.int64
+    with pytest.raises(ValueError, match="no key 's'; it has 'y', 'n'"):
+        table.column("s")
+
+
+@pytest.mark.parametrize(
+    ("values", "options", "cause"),
+    [
+        ([1, 300], {"dtypes": {"v": "uint8"}}, "300 in row 1 .*uint8 cannot hold"),
+        ([1, -1], {"dtypes": {"v": "uint64"}}, "-1 in row 1"),
+        ([1, 2], {"dtypes": {"v": bool}}, "2 in row 1"),
+        ([[1.0], [2.0, 2.5]], {"dtypes": {"v": int}}, "2.5 in row 1"),
+        ([1.0, 1e300], {"dtypes": {"v": "float32"}}, "in row 1 .*float32 cannot hold"),
+        ([1.0, None], {"dtypes": {"v": int}}, "nan in row 1 .*nulls="),
+        ([datetime.date.max], {"dtypes": {"v": "M8[ns]"}}, "9999-12-31 in row 0"),
+        (["a"], {"dtypes": {"v": float}}, "holds string, which cannot become float64"),
+        (["a", None], {"dtypes": {"v": "category"}}, "no value in row 1 .*nulls="),
+        ([[1]], {"dtypes": {"v": "category"}}, "cannot be a category"),
+        ([1], {"dtypes": {"V": int}}, r"no key 'V' \(is it 'v'"),
+        ([1], {"dtypes": {"w": "category"}}, "no key 'w'"),
+        ([1], {"dtypes": {"v": object}}, "needs a NumPy type"),
+        ([1], {"nulls": {"w": 0}}, "no chosen column 'w'"),
+        ([1], {"nulls": {"v": "x"}}, "gives 'x' for column 'v'"),
+        ([1, None], {"nulls": 0.5}, "no value in row 1 .*dtypes="),
+        ([True, None], {"nulls": -1}, "no value in row 1"),
+        ([1], {"delimiter": ";"}, "delimiter= can be used only with CSV"),
+    ],
+)
+def test_dtypes_and_nulls_never_change_a_value_or_go_unused(values, options, cause):
+    with pytest.raises((ValueError, TypeError), match=cause):
+        bl.Table({"v": values}, **options)

@@ -1,45 +1,62 @@
 """From files and data frames to one Arrow table."""
 
 import contextlib
-import difflib
+import functools
 import os
-from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+import stat
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
-from batchline._errors import EmptyError, FormatError, require
-from batchline._formats.csv.file import read_csv
-from batchline._formats.find_files import find_files
+import pyarrow as pa
 
-pa = require("pyarrow", "table")
+from batchline._errors import EmptyError, FormatError
+from batchline._formats.csv.file import read_cells
+from batchline._formats.csv.options import CsvOptions
+from batchline._formats.csv.values import Cells
+from batchline._formats.table_fields import Fields
+from batchline._formats.table_paths import ARROW, PARQUET, TablePath, find_tables
+from batchline._formats.table_types import plain
 
-_PARQUET = (".parquet", ".pq")
-_ARROW = (".arrow", ".feather", ".ipc", ".arrows")
-_CSV = tuple(kind + packing for kind in (".csv", ".tsv") for packing in ("", ".gz", ".bz2", ".xz", ".zst"))
+if TYPE_CHECKING:
+    import pandas as pd
+
 _STREAM_START = b"\xff\xff\xff\xff"
 _STREAM_END = _STREAM_START + bytes(4)
 
+RowCounts = Sequence[tuple[str, int]]  # each file's name, and its number of rows
 
-def read_table(
-    source: Any, wanted: Sequence[str] | None, numbers: Collection[str]
-) -> tuple[Any, list[tuple[str, int]]]:
-    """The `wanted` columns, or all, and each file's path and row count. CSV columns in `numbers` must be numbers."""
+
+def read_table(source: object, fields: Fields, options: CsvOptions) -> tuple[pa.Table, RowCounts]:
+    """The chosen columns, and the files that the rows came from."""
     if not isinstance(source, str | os.PathLike | list | tuple):
-        return _select(_from_memory(source, wanted), wanted, "the table"), []
-    paths, tables = zip(*_read_all(source, wanted, numbers), strict=True)
-    files = [(path, len(table)) for path, table in zip(paths, tables, strict=True)]
-    schema = tables[0].schema
-    for path, table in zip(paths[1:], tables[1:], strict=True):
-        if odd := set(table.column_names) ^ set(schema.names):
-            raise FormatError(f"only one of {paths[0]} and {path} has the columns {sorted(odd)}")
-        try:
-            schema = pa.unify_schemas([schema, table.schema], promote_options="permissive")
-        except pa.ArrowException as error:
-            raise FormatError(f"the columns of {path} do not fit those of the files before it: {error}") from None
-    try:
-        return pa.concat_tables(tables, promote_options="permissive"), files
-    except pa.ArrowException as error:
-        raise FormatError(f"the files from {paths[0]} to {paths[-1]} cannot be joined: {error}") from None
+        _refuse_options(options)
+        return _from_memory(source, fields), []
+    files = find_tables(source, fields)
+    kinds = [_kind(file.path) for file in files]
+    csv_files = [file for file, kind in zip(files, kinds, strict=True) if kind == "CSV"]
+    if not csv_files:
+        _refuse_options(options)
+    csv_tables = iter(_read_csv(csv_files, fields, options))
+    parts = []
+    for file, kind in zip(files, kinds, strict=True):
+        table = next(csv_tables) if kind == "CSV" else _read_typed(file, kind, fields)
+        if table is None:
+            continue
+        for name, value in file.partition.items():
+            if name not in table.column_names:
+                table = table.append_column(name, pa.repeat(value, len(table)))
+        parts.append((file.path, table.select(fields.choose(table.column_names, file.path))))
+    return join(parts), [(path, len(table)) for path, table in parts]
+
+
+def describe_row(files: RowCounts, index: int) -> str:
+    for path, rows in files:
+        if index < rows:
+            return f"row {index} (counting from 0) of {path}"
+        index -= rows
+    return f"row {index} (counting from 0)"
 
 
 def free_scratch_memory() -> None:
@@ -47,128 +64,135 @@ def free_scratch_memory() -> None:
     pa.default_memory_pool().release_unused()
 
 
-def _from_memory(source: Any, wanted: Sequence[str] | None) -> Any:
-    if hasattr(source, "iloc") and hasattr(source, "columns"):  # pandas
+def join(parts: Sequence[tuple[str, pa.Table]]) -> pa.Table:
+    """Named parts as one table, whose columns have the types that hold all their values."""
+    first_name, first = parts[0]
+    for name, table in parts[1:]:
+        if odd := set(table.column_names) ^ set(first.column_names):
+            raise FormatError(f"only one of {first_name} and {name} has the columns {sorted(odd)}")
+    columns = [_join_column(column, [(name, table[column]) for name, table in parts]) for column in first.column_names]
+    return pa.table(columns, first.column_names)
+
+
+def _join_column(column: str, parts: list[tuple[str, pa.ChunkedArray]]) -> pa.ChunkedArray:
+    if len({part.type for _, part in parts}) == 1:
+        return pa.chunked_array([chunk for _, part in parts for chunk in part.chunks], parts[0][1].type)
+    # A part with no values has whatever type its writer fell back on.
+    arrays = [pa.nulls(len(part)) if part.null_count == len(part) else plain(part) for _, part in parts]
+    schema = pa.schema([(column, pa.null())])
+    for (name, _), array in zip(parts, arrays, strict=True):
+        try:
+            schema = pa.unify_schemas([schema, pa.schema([(column, array.type)])], promote_options="permissive")
+        except pa.ArrowException as error:
+            raise FormatError(f"the columns of {name} do not fit those of the files before it: {error}") from None
+    kinds = [schema.types[0]]
+    if pa.types.is_timestamp(kinds[0]):  # nanoseconds reach only from 1677 to 2262
+        kinds.append(pa.timestamp("us", kinds[0].tz))
+    for kind in kinds:
+        try:
+            tables = [pa.table({column: array if len(kinds) == 1 else array.cast(kind)}) for array in arrays]
+            return pa.concat_tables(tables, promote_options="permissive")[column]
+        except pa.ArrowException as error:
+            cause = str(error)
+    raise FormatError(f"column {column!r} of the files from {parts[0][0]} to {parts[-1][0]} cannot be joined: {cause}")
+
+
+def _refuse_options(options: CsvOptions) -> None:
+    if options.given:
+        raise ValueError(f"{' and '.join(options.given)} can be used only with CSV files, and there is none")
+
+
+def _from_memory(source: object, fields: Fields) -> pa.Table:
+    if "pandas" in sys.modules and isinstance(source, sys.modules["pandas"].DataFrame):
         names = [str(name) for name in source.columns]
-        wanted = _check_names(names, wanted, "the table")
-        return pa.table({name: _from_series(source.iloc[:, names.index(name)], name) for name in wanted})
+        chosen = fields.choose(names, "the table")
+        return pa.table({name: _from_series(source.iloc[:, names.index(name)], name) for name in chosen})
     if isinstance(source, pa.Table | pa.RecordBatch | dict) or hasattr(source, "__arrow_c_stream__"):
-        return pa.table(source)
-    raise TypeError(f"Table takes paths, an Arrow table or a DataFrame, not {type(source).__name__}")
+        table = pa.table(source)
+        return table.select(fields.choose(table.column_names, "the table"))
+    hint = "; give an HDF5 file's arrays to Arrays" if type(source).__module__.startswith("h5py") else ""
+    raise TypeError(f"Table takes paths, an Arrow table or a DataFrame, not {type(source).__name__}{hint}")
 
 
-def _from_series(series: Any, name: str) -> Any:
+def _from_series(series: "pd.Series", name: str) -> pa.Array:
     try:
         return pa.array(series, from_pandas=True)
     except (pa.ArrowException, OverflowError) as error:
         raise FormatError(f"column {name!r} has no Arrow type ({error}); convert it, or leave it out") from None
 
 
-def _read_all(source: Any, wanted: Sequence[str] | None, numbers: Collection[str]) -> Iterator[tuple[str, Any]]:
-    """Each file's path, with its `wanted` columns."""
-    listed = source if isinstance(source, list | tuple) else [source]
-    if not listed:
-        raise EmptyError("the list of files is empty")
-    for given in listed:
-        if isinstance(given, str | os.PathLike) and _is_partitioned(folder := os.path.expanduser(given)):
-            yield from _read_partitions(folder, wanted)
+def _kind(path: str) -> str:
+    head = b""
+    if stat.S_ISREG(os.stat(path).st_mode):  # and not a pipe, which can be read only once
+        with open(path, "rb") as file:
+            head = file.read(8)
+    if head.startswith(b"PAR1\x15") or path.lower().endswith(PARQUET):
+        return "Parquet"
+    return "Arrow" if head.startswith((b"ARROW1\0\0", _STREAM_START)) or path.lower().endswith(ARROW) else "CSV"
+
+
+def _read_csv(files: list[TablePath], fields: Fields, options: CsvOptions) -> list[pa.Table | None]:
+    """Parts that are laid out alike get their types together, as their joined file would. An empty one gives None."""
+    alike: dict[tuple[str, frozenset[str]], list[tuple[int, pa.Table]]] = {}
+    for at, (path, _) in enumerate(files):
+        try:
+            with open(path, "rb") as file:
+                table, delimiter = read_cells(path, file.read(), options)
+        except EmptyError as error:
+            if at == len(files) - 1 and not alike:
+                raise
+            warnings.warn(f"{error}, and is left out", stacklevel=2)
             continue
-        for path in find_files([given], _PARQUET + _ARROW + _CSV):
-            if os.path.isdir(path):  # Spark's "file" is a folder of parts
-                yield from _read_partitions(path, wanted)
-            else:
-                yield path, _select(_read_file(path, wanted, numbers), wanted, path)
-
-
-def _is_partitioned(path: str) -> bool:
-    """Whether this is a folder of Parquet files that keeps columns in the names of subfolders, as in year=2024."""
-    if not os.path.isdir(path):
-        return False
-    return any("=" in name and os.path.isdir(os.path.join(path, name)) for name in os.listdir(path))
+        alike.setdefault((delimiter, frozenset(table.column_names)), []).append((at, table))
+    tables: list[pa.Table | None] = [None] * len(files)
+    for (delimiter, _), parts in alike.items():
+        text = join([(files[at].path, table) for at, table in parts])
+        place = functools.partial(describe_row, [(files[at].path, len(table)) for at, table in parts])
+        cells = Cells(text, delimiter, options.decimal, place)
+        wanted = set(fields.wanted or text.column_names)
+        typed = pa.table(
+            {name: cells.typed(name, fields) if name in wanted else text[name] for name in text.column_names}
+        )
+        for at, table in parts:
+            tables[at], typed = typed[: len(table)], typed[len(table) :]
+    return tables
 
 
 @contextlib.contextmanager
-def _read_as(kind: str, path: str) -> Iterator[None]:
+def read_as(kind: str, name: str) -> Iterator[None]:
+    """Turns Arrow's errors into one that names the file."""
     try:
         yield
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         if isinstance(error, MemoryError):
             raise
-        raise FormatError(f"{path} is damaged, or is not {kind}: {error}") from None
+        raise FormatError(f"{name} is damaged, or is not {kind}: {error}") from None
 
 
-def _read_partitions(folder: str, wanted: Sequence[str] | None) -> Iterator[tuple[str, Any]]:
-    """File by file, since Arrow would silently bring them all to the columns and types of the first."""
-    with _read_as("Parquet", folder):
-        dataset = require("pyarrow.parquet", "table").ParquetDataset(folder, page_checksum_verification=True)
-    if not (fragments := dataset.fragments):
-        raise EmptyError(f"the folder {folder} holds no Parquet file")
-    stored = fragments[0].physical_schema.names
-    from_names = [field for field in dataset.schema if field.name not in stored]
-    for fragment in fragments:
-        with _read_as("Parquet", fragment.path):
-            own = fragment.physical_schema
-            schema = pa.schema([*own, *(field for field in from_names if field.name not in own.names)])
-            table = fragment.to_table(schema=schema, columns=_data_columns(schema, wanted, fragment.path))
-        yield fragment.path, table
+def _read_typed(file: TablePath, kind: str, fields: Fields) -> pa.Table:
+    def choose(stored: list[str]) -> list[str]:
+        names = fields.choose([*stored, *(name for name in file.partition if name not in stored)], file.path)
+        return [name for name in names if name in stored] or stored[:1]  # one is needed, to count the rows
 
-
-def _read_file(path: str, wanted: Sequence[str] | None, numbers: Collection[str]) -> Any:
-    head = b""
-    if os.path.isfile(path):  # and not a pipe, which can be read only once
-        with open(path, "rb") as file:
-            head = file.read(8)
-    if head.startswith(b"PAR1\x15") or path.lower().endswith(_PARQUET):
-        with _read_as("Parquet", path):
-            return _read_parquet(path, wanted)
-    if head.startswith((b"ARROW1\0\0", _STREAM_START)) or path.lower().endswith(_ARROW):
-        with _read_as("Arrow", path):
-            return _read_arrow(path, head, wanted)
-    return read_csv(path, wanted, numbers)
-
-
-def _read_parquet(path: str, wanted: Sequence[str] | None) -> Any:
-    with require("pyarrow.parquet", "table").ParquetFile(path, page_checksum_verification=True) as file:
-        return file.read(_data_columns(file.schema_arrow, wanted, path))
-
-
-def _read_arrow(path: str, head: bytes, wanted: Sequence[str] | None) -> Any:
     # Not mapped: columns would stay views of the file, and saving over it would change them or end the process.
-    with pa.OSFile(path) as file:
-        is_stream = head.startswith(_STREAM_START)
-        # A stream that is cut between two batches would read as a shorter one.
-        if is_stream and file.read_at(8, max(0, file.size() - 8)) != _STREAM_END:
-            raise FormatError(f"{path} is cut short: it lacks the mark that ends an Arrow stream")
-        reader = pa.ipc.open_stream if is_stream else pa.ipc.open_file
-        file.seek(0)
-        schema = reader(file).schema
-        chosen = [schema.get_field_index(name) for name in _data_columns(schema, wanted, path)]
-        file.seek(0)
-        table = reader(file, options=pa.ipc.IpcReadOptions(included_fields=chosen)).read_all()
+    with read_as(kind, file.path), pa.OSFile(file.path) as opened:
+        if kind == "Arrow":
+            return _read_arrow(file.path, opened, choose)
+        from batchline._formats.parquet_rows import read_parquet  # pyarrow.parquet is slow to import
+
+        return read_parquet(opened, choose)
+
+
+def _read_arrow(path: str, file: pa.NativeFile, choose: Callable[[list[str]], list[str]]) -> pa.Table:
+    is_stream = file.read_at(4, 0) == _STREAM_START
+    # A stream that is cut between two batches would read as a shorter one.
+    if is_stream and file.read_at(8, max(0, file.size() - 8)) != _STREAM_END:
+        raise FormatError(f"{path} is cut short: it lacks the mark that ends an Arrow stream")
+    reader = pa.ipc.open_stream if is_stream else pa.ipc.open_file
+    file.seek(0)
+    schema = reader(file).schema
+    chosen = [schema.get_field_index(name) for name in choose(schema.names)]
+    file.seek(0)
+    table = reader(file, options=pa.ipc.IpcReadOptions(included_fields=chosen)).read_all()
     table.validate(full=True)
     return table
-
-
-def _data_columns(schema: Any, wanted: Sequence[str] | None, where: str) -> list[str]:
-    """The unnamed index that pandas saves with a filtered frame is not one of the user's columns."""
-    names = [name for name in schema.names if not name.startswith("__index_level_") or name in (wanted or ())]
-    return _check_names(names, wanted, where)
-
-
-def _select(table: Any, wanted: Sequence[str] | None, where: str) -> Any:
-    return table.select(_data_columns(table.schema, wanted, where))
-
-
-def _check_names(names: list[str], wanted: Sequence[str] | None, where: str) -> list[str]:
-    counts = Counter(names)
-    for name in names if wanted is None else wanted:
-        if counts[name] > 1:
-            raise FormatError(f"{where} has {counts[name]} columns named {name!r}; give each its own name")
-        if not counts[name]:
-            by_case = {other.lower(): other for other in names}
-            close = difflib.get_close_matches(name.lower(), by_case, 1)
-            raise ValueError(
-                f"{where} has no column {name!r}{f' (is it {by_case[close[0]]!r}?)' if close else ''}; it has "
-                f"{', '.join(map(repr, names[:20]))}{' …' * (len(names) > 20)}"
-            )
-    return names if wanted is None else list(wanted)

@@ -1,107 +1,115 @@
-"""CSV as people save it."""
+"""From a CSV file's bytes to its columns of text."""
 
+import contextlib
 import csv
 import functools
 import itertools
 import re
 import warnings
 from collections import Counter
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Iterator
 
-from batchline._errors import FormatError, require
-from batchline._formats.csv.layout import Layout, find_layout, rows_of
-from batchline._formats.csv.text import read_text
-from batchline._formats.csv.values import Cells
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv as arrow_csv
 
-pa = require("pyarrow", "table")
-pc = require("pyarrow.compute", "table")
-arrow_csv = require("pyarrow.csv", "table")
+from batchline._errors import FormatError
+from batchline._formats.csv.layout import NO_DELIMITER, Layout, find_layout, is_tsv, line_start, rows_of
+from batchline._formats.csv.options import CsvOptions
+from batchline._formats.csv.text import to_utf8
 
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?|summe:?|gesamt:?", re.IGNORECASE)
 
+Texts = list[pa.ChunkedArray]
 
-def _read_cells(path: str) -> tuple[dict[str, Any], str]:
+
+def read_cells(name: str, data: bytes, options: CsvOptions) -> tuple[pa.Table, str]:
     """A file's columns, all as text, and its delimiter."""
-    data = read_text(path)
-    layout = find_layout(path, data)
-    columns = _split_fast(data, layout) or _split_carefully(path, data, layout)
+    data = to_utf8(name, data, options.encoding)
+    layout = find_layout(name, data, options)
+    tabs = layout.delimiter == "\t" or (layout.delimiter == NO_DELIMITER and is_tsv(name))
+    if options.quotechar is None and tabs and b'"' in data:
+        columns = _split_tabs(name, data, layout)
+    else:
+        columns = _split(name, data, layout, options.quote)
     if layout.padded:
         columns = [pc.utf8_trim(column, " ") for column in columns]
     columns = _without_filler(columns, layout.names)
-    named = [
-        (name or f"column_{at}", column)
-        for at, (name, column) in enumerate(zip(layout.names, columns, strict=True))
-        if name or not pc.all(_is_blank(column), min_count=0).as_py()
+    kept = [
+        at for at, each in enumerate(layout.names) if each or not pc.all(_is_blank(columns[at]), min_count=0).as_py()
     ]
-    name, count = Counter(name for name, _ in named).most_common(1)[0]
-    if count > 1:
-        raise FormatError(f"{path} has {count} columns named {name!r} on line {layout.lines}; give each its own name")
-    if len(named) > 1 and len(first := named[0][1]) > 1 and _TOTAL.fullmatch(last := first[-1].as_py().strip()):
-        warnings.warn(f"the last row of {path} starts with {last!r}; remove it if it is not a sample", stacklevel=2)
-    return dict(named), layout.delimiter
+    if len(kept) > 1 and len(first := columns[kept[0]]) > 1 and _TOTAL.fullmatch(last := first[-1].as_py().strip()):
+        warnings.warn(f"the last row of {name} starts with {last!r}; remove it if it is not a sample", stacklevel=2)
+    names = [each or f"column_{at}" for at, each in enumerate(layout.names)]
+    for each, count in Counter(names[at] for at in kept).items():
+        if count > 1:
+            raise FormatError(f"{name} has {count} columns named {each!r}; give each its own name")
+    return pa.table(columns, names).select(kept), layout.delimiter
 
 
-def read_csv(path: str, wanted: Collection[str] | None, numbers: Collection[str]) -> Any:
-    """An Arrow table. Only the `wanted` columns are given a type, and those in `numbers` must be numbers."""
-    columns, delimiter = _read_cells(path)
-    cells = Cells(path, list(columns.values()), delimiter)
-    return pa.table(
-        {
-            name: cells.typed(at, name, name in numbers) if wanted is None or name in wanted else column
-            for at, (name, column) in enumerate(columns.items())
-        }
-    )
-
-
-def _split_fast(data: bytes, layout: Layout) -> list[Any] | None:
-    """Arrow's parser, or None for what it refuses or may misread."""
-    if layout.padded and b'"' in data:
-        return None
-    ends = list(itertools.islice(re.finditer(rb"\r\n?|\n", data), layout.lines))
-    if len(ends) < layout.lines:
-        return None
-    start, keys = ends[-1].end(), [str(i) for i in range(len(layout.names))]
+def _split_tabs(name: str, data: bytes, layout: Layout) -> Texts:
+    """Between tabs, some programs put quotes around values, and to others a quote mark is text like any other."""
+    start = line_start(data, layout.lines)
+    plain, quoted = (functools.partial(_split, name, data, layout, quote) for quote in ("", '"'))
+    likely, other = (quoted, plain) if _is_well_quoted(data, start, "\t", '"') else (plain, quoted)
     try:
-        table = arrow_csv.read_csv(
-            pa.py_buffer(data)[start:],
-            arrow_csv.ReadOptions(column_names=keys),
-            arrow_csv.ParseOptions(delimiter=layout.delimiter, newlines_in_values=True),
-            arrow_csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.large_string()), check_utf8=False),
+        columns = likely()
+    except FormatError:
+        return other()
+    evident = b'"' in data[:start] or b'""' in data  # that the writer quotes
+    lines = max(data.count(b"\n", start, -1), data.count(b"\r", start, -2)) + 1
+    if likely is plain or (evident and len(columns[0]) == lines):
+        return columns
+    try:
+        unquoted = plain()
+    except FormatError:
+        return columns
+    if (merges := len(columns[0]) < len(unquoted[0])) or not evident:
+        line = len(data[: data.find(b'"', start) + 1].splitlines())
+        warnings.warn(
+            f"the quote marks of {name}, as on line {line}, are taken as {'text' if merges else 'quoting'}. Give "
+            "quotechar='' if they are part of the text, or quotechar='\"' if they stand around values",
+            stacklevel=2,
         )
-    except pa.ArrowInvalid:
-        return None
-    # Arrow lets a quote that is never closed swallow the rows after it, or the cut end of the file.
-    if data.find(b'"', start) >= 0:
-        breaks = (pc.any(pc.match_substring(column, end)).as_py() for column in table.columns for end in "\n\r")
-        if data.count(b'"', start) % 2 or any(breaks) or _has_text_after_quotes(data, start, layout.delimiter):
-            return None
-    return table.columns
+    return unquoted if merges else columns
 
 
-def _has_text_after_quotes(data: bytes, start: int, delimiter: str) -> bool:
-    """Whether there is a value like `"Yes" she said`, which Arrow would read without its quotes."""
-    ends = re.escape(delimiter.encode()) + rb"\r\n"
-    quoted = re.compile(rb'"(?<=[%s]")[^"]*(?:""[^"]*)*" *([^%s]?)' % (ends, ends))
-    return any(quoted.findall(data, start))
+def _is_well_quoted(data: bytes, start: int, delimiter: str, quote: str) -> bool:
+    """Whether every quote mark stands around a whole value, or is doubled within one."""
+    ends, q = rf"\x{ord(delimiter):02x}\r\n", rf"\x{ord(quote):02x}"
+    value = f"(?:{q}(?:[^{q}]|{q}{q})*{q}|[^{q}{ends}]*)"
+    body = pa.scalar(memoryview(data)[start:], pa.large_binary())  # Arrow's patterns are faster than Python's
+    return pc.match_substring_regex(body, f"^{value}(?:[{ends}]{value})*$").as_py()
 
 
-def _split_carefully(path: str, data: bytes, layout: Layout) -> list[Any]:
-    rows = _checked_rows(path, data, layout)
-    chunks: list[list[Any]] = [[] for _ in layout.names]
+def _split(name: str, data: bytes, layout: Layout, quote: str) -> Texts:
+    start, keys = line_start(data, layout.lines), [str(at) for at in range(len(layout.names))]
+    quoted = bool(quote) and data.find(quote.encode(), start) >= 0
+    # Arrow is the faster, but lets an open quote swallow the rows after it, and drops those of `"Yes" she said`.
+    if layout.delimiter != " " and (not quoted or _is_well_quoted(data, start, layout.delimiter, quote)):
+        with contextlib.suppress(pa.ArrowInvalid):
+            return arrow_csv.read_csv(
+                pa.py_buffer(data)[start:],
+                arrow_csv.ReadOptions(column_names=keys),
+                arrow_csv.ParseOptions(
+                    delimiter=layout.delimiter, quote_char=quoted and quote, newlines_in_values=quoted
+                ),
+                arrow_csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.large_string()), check_utf8=False),
+            ).columns
+    rows = _checked_rows(name, data[start:], layout, quote)
+    chunks: list[list[pa.Array]] = [[] for _ in keys]
     while block := list(itertools.islice(rows, 10_000)):
         for chunk, cells in zip(chunks, zip(*block, strict=True), strict=True):
             chunk.append(pa.array(cells, pa.large_string()))
     return [pa.chunked_array(chunk, pa.large_string()) for chunk in chunks]
 
 
-def _checked_rows(path: str, data: bytes, layout: Layout) -> Iterator[list[str]]:
+def _checked_rows(name: str, body: bytes, layout: Layout, quote: str) -> Iterator[list[str]]:
     width = len(layout.names)
-    named = max(at for at, name in enumerate(layout.names) if name) + 1
-    if layout.padded:  # the strict reader allows no space after a closing quote
-        data = re.sub(rb'(?<=") +(?=[%s\r\n]|\Z)' % re.escape(layout.delimiter.encode()), b"", data)
-    data = b"".join(re.split(rb"\r\n?|\n", data, maxsplit=layout.lines)[layout.lines :])
-    with rows_of(data, layout.delimiter, skipinitialspace=layout.padded, strict=True) as reader:
+    named = max((at + 1 for at, each in enumerate(layout.names) if each), default=width)
+    if layout.padded and quote and layout.delimiter != " ":  # the strict reader allows no space after a closing quote
+        body = re.sub(rf"(?<={re.escape(quote)}) +(?=[{re.escape(layout.delimiter)}\r\n]|\Z)".encode(), b"", body)
+    with rows_of(body, layout.delimiter, quote, layout.padded, strict=True) as reader:
         line = layout.lines + 1
         try:
             for cells in reader:
@@ -110,34 +118,30 @@ def _checked_rows(path: str, data: bytes, layout: Layout) -> Iterator[list[str]]
                 elif len(cells) >= named and not "".join(cells[width:]).strip():
                     yield (cells + [""] * width)[:width]
                 elif "".join(cells).strip() and not (len(cells) == 1 and re.match("#+ ", cells[0])):
-                    raise FormatError(f"{path}: {_misfit(line, cells, layout)}")
+                    cause = "The row is cut short, or is a note that should be removed"
+                    if len(cells) > width:
+                        cause = f"A value that holds {layout.delimiter!r} needs quotes around it"
+                    raise FormatError(
+                        f"{name}: line {line} has {len(cells)} values, but the header has {width}: {cells!s:.80}. "
+                        f"{cause}. If the columns are not {layout.names!s:.80}, give delimiter= or header="
+                    )
                 line = layout.lines + reader.line_num + 1
         except csv.Error:
             raise FormatError(
-                f"{path}: the row on line {line} has a quote that is not closed at the end of its value. The file is "
-                "cut short, or a quote inside a value is not doubled"
+                f"{name}: the row on line {line} has a quote that is not closed at the end of its value. The file is "
+                "cut short, or a quote inside a value is not doubled. If quote marks are plain text, give quotechar=''"
             ) from None
 
 
-def _misfit(line: int, cells: list[str], layout: Layout) -> str:
-    if len(cells) > len(layout.names):
-        cause = f"A value that holds {layout.delimiter!r} needs quotes around it"
-    else:
-        cause = "The row is cut short, or is a note that should be removed"
-    return (
-        f"line {line} has {len(cells)} values, but the header on line {layout.lines} has {len(layout.names)}: "
-        f"{layout.delimiter.join(cells)[:80]!r}. {cause}"
-    )
-
-
-def _is_blank(column: Any) -> Any:
+def _is_blank(column: pa.ChunkedArray) -> pa.ChunkedArray:
     return pc.or_(pc.equal(column, ""), pc.utf8_is_space(column))
 
 
-def _without_filler(columns: list[Any], names: list[str]) -> list[Any]:
+def _without_filler(columns: Texts, names: list[str]) -> Texts:
     """Drop blank rows, and the header where files were joined."""
-    filler = _is_blank(columns[0])
-    if pc.any(filler).as_py():
+    # The parsers skip empty lines, so an empty value in the only column was written as "", and is a row.
+    filler = _is_blank(columns[0]) if len(columns) > 1 else pc.utf8_is_space(columns[0])
+    if len(columns) > 1 and pc.any(filler).as_py():
         filler = functools.reduce(pc.and_, map(_is_blank, columns))
     if len(columns) > 1 and pc.any(pc.equal(columns[0], names[0])).as_py():
         repeated = (pc.equal(pc.utf8_trim_whitespace(c), name) for c, name in zip(columns, names, strict=True))

@@ -1,4 +1,4 @@
-"""Finding a CSV file's delimiter and header from its first rows."""
+"""Finding a CSV file's delimiter and header from its first rows, where the options do not give them."""
 
 import contextlib
 import csv
@@ -8,93 +8,117 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from batchline._errors import EmptyError, FormatError
+from batchline._formats.csv.options import CsvOptions
 
-OWN_READER = "read it with pyarrow.csv or pandas, and pass that table"
+if TYPE_CHECKING:
+    from _csv import Reader
+
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n", "-", "–", "—", "?", ".")  # among numbers
+NO_DELIMITER = "\x1f"  # for a file of one column: a character that text does not hold
 _DELIMITERS = "\t;|,"  # on a tie the earlier wins, since commas also turn up in names and numbers
 _SAMPLE_ROWS = 200
 _NUMBER = re.compile(r"[-+−]?([.,]?[0-9]([0-9.,'’]|\s[0-9]{3})*(e[-+]?[0-9]+)?|inf|infinity)", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     delimiter: str
     names: list[str]  # "" for a column that has none
-    lines: int  # up to the end of the header
+    lines: int  # above the first row of values
     padded: bool  # whether spaces stand around the delimiters
 
 
 class _Row(NamedTuple):
     cells: list[str]
+    first_line: int
     line: int  # the one that it ends on
-    padded: bool
-
-    @property
-    def first_line(self) -> int:
-        return self.line - sum(cell.count("\n") for cell in self.cells)
 
 
 @contextlib.contextmanager
-def rows_of(data: bytes, delimiter: str, **options: Any) -> Iterator[Any]:
+def rows_of(data: bytes, delimiter: str, quote: str, padded: bool, strict: bool = False) -> Iterator["Reader"]:
     """Python's reader over UTF-8 text, without its limit on the length of a value."""
     limit = csv.field_size_limit(2**31 - 1)
     try:
-        yield csv.reader(io.TextIOWrapper(io.BytesIO(data), "utf-8", newline=""), delimiter=delimiter, **options)
+        text = io.TextIOWrapper(io.BytesIO(data), "utf-8", newline="")
+        yield csv.reader(text, delimiter=delimiter, quotechar=quote or None, skipinitialspace=padded, strict=strict)
     finally:
         csv.field_size_limit(limit)
 
 
-def find_layout(path: str, data: bytes) -> Layout:
-    stated = re.match(rb'"?sep=([ -~\t])"?[\r\n]', data)  # Excel's first line
-    samples = {d: _sample(data, d, skip=bool(stated)) for d in (stated[1].decode() if stated else _DELIMITERS)}
-    if not all(samples.values()):
-        raise EmptyError(f"{path} is empty")
-    delimiter = max(samples, key=lambda d: _agreement(samples[d]))
-    rows = samples[delimiter]
-    if not stated and _is_one_column(rows):
-        delimiter = "\x1f"  # one that text does not hold
-        rows = _sample(data, delimiter, skip=False)
-        _refuse_spaced(path, rows)
-    at = _find_header(rows)
-    header = rows[at]
-    if _is_data(header.cells, rows[at + 1 :]):
-        raise FormatError(
-            f"{path} has no header: line {header.line} holds values such as {', '.join(header.cells[:3])}, not a name "
-            f"for each column. Add a line of names, or {OWN_READER}"
-        )
-    if _is_second_header(rows[at + 1 :]):
-        raise FormatError(
-            f"{path} has a second header: line {rows[at + 1].line} holds units or names above the columns of numbers. "
-            "Remove that line"
-        )
-    if _may_be_title(rows[at:]):
-        warnings.warn(
-            f"line {header.line} of {path} is taken as the header, though a blank line soon follows it; if "
-            f"{header.cells[0]!r} is a title, remove it",
-            stacklevel=2,
-        )
-    names = header.cells
-    if names[0].startswith("# "):  # as numpy.savetxt writes it
-        names = [names[0][2:], *names[1:]]
-    return Layout(delimiter, names, header.line, header.padded)
+def line_start(data: bytes, lines: int) -> int:
+    """The offset after so many lines."""
+    ends = [0, *(end.end() for end in itertools.islice(re.finditer(rb"\r\n?|\n", data), lines))]
+    return ends[lines] if lines < len(ends) else len(data)
 
 
-def _sample(data: bytes, delimiter: str, skip: bool) -> list[_Row]:
+def is_tsv(name: str) -> bool:
+    return bool(re.search(r"(?i)\.(tsv|tab)(\.\w+)?$", name))
+
+
+def find_layout(name: str, data: bytes, options: CsvOptions) -> Layout:
+    header = options.header
+    stated = re.match(rb'"?sep=([ -!#-~\t])"?[\r\n]', data)  # Excel's first line
+    skip = options.header_line - 1 if options.header_line else int(bool(stated))
+    delimiter, rows = _find_delimiter(name, data, skip, options.delimiter or (stated and stated[1].decode()), options)
+    top = next((row for row in rows if not re.match("#+ ", row.cells[0])), rows[0])
+    if header is None:
+        top = _find_header(name, rows)
+        names, lines = [top.cells[0].removeprefix("# "), *top.cells[1:]], top.line  # as numpy.savetxt writes them
+    elif options.header_line:
+        if (top := rows[0]).first_line != header:
+            raise FormatError(f"{name} has no names on line {header}, which header= gives; lines count from 1")
+        names, lines = top.cells, top.line
+    else:
+        names, lines = list(options.names or [""] * len(top.cells)), top.first_line - 1
+    cells = data[line_start(data, top.first_line - 1) : line_start(data, top.line)].decode().split(delimiter)
+    padded = len(top.cells) > 1 and all(a.endswith(" ") or b.startswith(" ") for a, b in itertools.pairwise(cells))
+    return Layout(delimiter, names, lines, padded or delimiter == " ")
+
+
+def _sample(name: str, data: bytes, delimiter: str, quote: str, skip: int) -> list[_Row]:
     """The first rows that are not blank."""
-    with (
-        rows_of(data, delimiter, skipinitialspace=True) as reader,
-        rows_of(data, delimiter) as verbatim,
-    ):
-        rows = (_Row([c.strip() for c in cells], reader.line_num, _is_padded(next(verbatim, []))) for cells in reader)
-        return list(itertools.islice((row for row in rows if any(row.cells)), skip, _SAMPLE_ROWS))
+    rows: list[_Row] = []
+    with rows_of(data[line_start(data, skip) :], delimiter, quote, padded=True) as reader:
+        while len(rows) < _SAMPLE_ROWS:
+            first_line = skip + reader.line_num + 1
+            if (cells := next(reader, None)) is None:
+                break
+            if any(cells := [cell.strip() for cell in cells]):
+                rows.append(_Row(cells, first_line, skip + reader.line_num))
+    if not rows:
+        raise EmptyError(f"{name} is empty" + (f" from line {skip + 1} on" if skip else ""))
+    return rows
 
 
-def _is_padded(cells: list[str]) -> bool:
-    return len(cells) > 1 and all(a.endswith(" ") or b.startswith(" ") for a, b in itertools.pairwise(cells))
+def _find_delimiter(
+    name: str, data: bytes, skip: int, given: str | None, options: CsvOptions
+) -> tuple[str, list[_Row]]:
+    """The delimiter, and the first rows as it splits them."""
+    quote = options.quote
+    samples = {each: _sample(name, data, each, quote, skip) for each in given or _DELIMITERS.replace(quote, "")}
+    if "\t" in samples and options.quotechar is None:  # here a quote mark may be plain text
+        samples["\t"] = max(samples["\t"], _sample(name, data, "\t", "", skip), key=_agreement)
+    if given:
+        return given, samples[given]
+    best, *rivals = sorted(samples, key=lambda each: _agreement(samples[each]), reverse=True)
+    rows = samples[best]
+    said_one = len(options.names) == 1 or (options.header_line and len(rows[0].cells) == 1)
+    if said_one or _is_one_column(rows) or _has_no_title(name, data, best, rows):
+        rows = _sample(name, data, NO_DELIMITER, quote, skip)
+        words = [row.cells[0].split() for row in rows if not _is_note(row.cells)][:20]
+        even = not said_one and len({len(row) for row in words}) == 1 and len(words[0]) > 1
+        if even and any(all(map(_NUMBER.fullmatch, column)) for column in zip(*words[1:], strict=True)):
+            raise FormatError(
+                f"{name} seems to have its columns separated by spaces, as on line {rows[-1].line}: give "
+                "delimiter=' ', or delimiter=',' if it has one column"
+            )
+        return NO_DELIMITER, rows
+    if best != "\t" and _agreement(samples[rivals[0]]) == (True, 1) and f"{rivals[0]} " not in "".join(rows[0].cells):
+        doubt = f"line {rows[0].line} of {name} and those below are split at {best!r}, but {rivals[0]!r} fits too"
+        warnings.warn(f"{doubt}; say which is meant with delimiter=", stacklevel=2)
+    return best, rows
 
 
 def _width(rows: list[_Row]) -> int:
@@ -114,29 +138,59 @@ def _agreement(rows: list[_Row]) -> tuple[bool, float]:
 
 def _is_one_column(rows: list[_Row]) -> bool:
     """Whether the delimiters are only decimal commas, or punctuation, below a single name."""
-    if len(rows[0].cells) > 1 and _width(rows) > 1:
+    if len(rows[0].cells) > 1:
         return False
-    split = [at for at, row in enumerate(rows) if len(row.cells) > 1]
-    if not split:
-        return True
-    if split[0] == 0:
-        return False
-    below = rows[split[0] :]
+    below = list(itertools.dropwhile(lambda row: len(row.cells) == 1, rows))
     if all(len(row.cells) <= 2 and _NUMBER.fullmatch(",".join(row.cells)) for row in below):
         return not any("." in cell for row in below for cell in row.cells[1:])
-    return len(below) < 2 or 4 * sum(len(row.cells) == _width(below) > 1 for row in below) < 3 * len(below)
+    width = _width(below)
+    return len(below) < 2 or 4 * sum(len(row.cells) == width > 1 for row in below) < 3 * len(below)
 
 
-def _refuse_spaced(path: str, rows: list[_Row]) -> None:
-    words = [row.cells[0].split() for row in rows[-20:]]
-    count = len(words[-1])
-    even = count > 1 and len(rows) > 1 and all(len(row) == count for row in words)
-    if even and any(all(_NUMBER.fullmatch(row[i]) for row in words[1:]) for i in range(count)):
-        raise FormatError(f"{path} has its columns separated by spaces; save it with commas or tabs, or {OWN_READER}")
+def _has_no_title(name: str, data: bytes, delimiter: str, rows: list[_Row]) -> bool:
+    """A single cell above rows that split evenly is a title, or the name of one column of text such as "a|b"."""
+    top, at = rows[0], next(at for at, row in enumerate(rows) if len(row.cells) > 1)
+    above = data[line_start(data, top.line) : line_start(data, rows[at].first_line - 1)].splitlines()
+    set_apart = not all(map(bytes.strip, above)) or _is_note(top.cells)
+    if not at or set_apart or _has_names(rows[at:]):
+        return False
+    # Whoever wrote one column would have put quotes around the delimiter that the file's name stands for.
+    one_column = delimiter not in ("\t" if is_tsv(name) else ",\t")
+    warnings.warn(
+        f"line {top.line} of {name}, {top.cells[0][:60]!r}, may be a title or the name of the only column, and is "
+        f"taken as {'the name' if one_column else 'a title'}. Say which line has the names with header={top.line} or "
+        f"header={rows[at].first_line}, or give delimiter=",
+        stacklevel=2,
+    )
+    return one_column
 
 
-def _find_header(rows: list[_Row]) -> int:
-    """Skip titles, notes and comments: they fill few of the columns, or stand apart above a row of names."""
+def _find_header(name: str, rows: list[_Row]) -> _Row:
+    header, *below = rows[_count_titles(rows) :]
+    if _is_data(header, below):
+        raise FormatError(
+            f"{name} has no header: line {header.line} holds values such as {', '.join(header.cells[:3])}. Give the "
+            f"names as header=[...], or header=False, or header={header.first_line} if these are the names"
+        )
+    units = _above_numbers(below)
+    if len(units) > 1 and not any(map(_NUMBER.fullmatch, units)) and any(c.lower() not in MISSING for c in units):
+        raise FormatError(
+            f"{name} has a second header: line {below[0].line} holds units or names above the columns of numbers. "
+            f"Remove that line, or give header={below[0].first_line} to take it as the names"
+        )
+    # Above one or two columns of text, a title looks just like a header, but for the blank line below it.
+    gaps = [at for at, (a, b) in enumerate(itertools.pairwise([header, *below])) if b.first_line > a.line + 1]
+    if len(gaps) == 1 and gaps[0] < {1: 4, 2: 1}.get(len(header.cells), 0) and not _above_numbers([header, *below]):
+        warnings.warn(
+            f"line {header.line} of {name} is taken as the header, though a blank line soon follows it; if "
+            f"{header.cells[0]!r} is a title, give the header's line as header=",
+            stacklevel=2,
+        )
+    return header
+
+
+def _count_titles(rows: list[_Row]) -> int:
+    """Titles, notes and comments fill few of the columns, or stand apart above a row of names."""
     width = _width(rows)
     used = sum(any(any(row.cells[i : i + 1]) for row in rows) for i in range(width))
     for at, row in enumerate(rows[:-1]):
@@ -158,51 +212,33 @@ def _is_note(cells: list[str]) -> bool:
     return (cells[0].startswith("#") and cells[0] != "#") or (cells[0].endswith(":") and not any(cells[2:]))
 
 
-def _numeric_columns(rows: list[_Row]) -> list[int]:
+def _above_numbers(rows: list[_Row]) -> list[str]:
+    """The first row's cells in the columns where the rows below it have mostly numbers."""
     votes: Counter[int] = Counter()
-    for row in rows[:30]:
-        votes.update(
-            {i: 1 if _NUMBER.fullmatch(cell) else -1 for i, cell in enumerate(row.cells) if cell.lower() not in MISSING}
-        )
-    return sorted(i for i, count in votes.items() if count > 0)
+    for row in rows[1:31]:
+        present = [(i, cell) for i, cell in enumerate(row.cells) if cell.lower() not in MISSING]
+        votes.update({i: 1 if _NUMBER.fullmatch(cell) else -1 for i, cell in present})
+    return ["".join(rows[0].cells[i : i + 1]) for i in sorted(votes) if votes[i] > 0]
 
 
-def _has_names(rows: list[_Row], after_note: bool) -> bool:
+def _has_names(rows: list[_Row], after_note: bool = False) -> bool:
     """Whether one of the first rows is plainly a header: it has words above every column of numbers."""
     for at, row in enumerate(rows[:20]):
         if _is_note(row.cells) or len(row.cells) < _width(rows):
             continue
-        numeric = _numeric_columns(rows[at + 1 :])
-        if not numeric:
+        if not (above := _above_numbers(rows[at:])):
             return after_note
-        above = [cell for i, cell in enumerate(row.cells) if i in numeric]
-        if any(_NUMBER.fullmatch(cell) for cell in above):
+        if any(map(_NUMBER.fullmatch, above)):
             return False
-        if sum(cell.lower() not in MISSING for cell in above) == len(numeric):
+        if not any(cell.lower() in MISSING for cell in above):
             return True
     return False
 
 
-def _may_be_title(rows: list[_Row]) -> bool:
-    """Above one or two columns of text, a title looks just like a header, but for the blank line below it."""
-    gaps = [at for at, (row, after) in enumerate(itertools.pairwise(rows)) if after.first_line > row.line + 1]
-    narrow = len(rows[0].cells) <= 2 and not _numeric_columns(rows[1:])
-    return narrow and len(gaps) == 1 and gaps[0] < (4 if len(rows[0].cells) == 1 else 1)
-
-
-def _is_second_header(rows: list[_Row]) -> bool:
-    numeric = _numeric_columns(rows[1:])
-    above = [cell for row in rows[:1] for i, cell in enumerate(row.cells) if i in numeric]
-    return (
-        len(above) > 1 and not any(map(_NUMBER.fullmatch, above)) and any(cell.lower() not in MISSING for cell in above)
-    )
-
-
-def _is_data(cells: list[str], below: list[_Row]) -> bool:
+def _is_data(header: _Row, below: list[_Row]) -> bool:
     """Whether a supposed header has numbers above the numbers, other than years or pandas' 0, 1, 2."""
-    numeric = _numeric_columns(below)
-    above = [cell for i, cell in enumerate(cells) if i in numeric and cell.lower() not in MISSING]
-    if not above or not all(_NUMBER.fullmatch(cell) for cell in above):
+    above = [cell for cell in _above_numbers([header, *below]) if cell.lower() not in MISSING]
+    if not above or not all(map(_NUMBER.fullmatch, above)):
         return False
     if len(above) > 1 and above == sorted(set(above)) and all(re.fullmatch("(19|20)[0-9]{2}", a) for a in above):
         return False

@@ -1,14 +1,16 @@
-"""From a CSV file's columns of text to numbers, booleans and strings."""
+"""From columns of CSV text to numbers, booleans and strings."""
 
 import functools
 import warnings
-from typing import Any
 
-from batchline._errors import FormatError, require
-from batchline._formats.csv.layout import MISSING, OWN_READER
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-pa = require("pyarrow", "table")
-pc = require("pyarrow.compute", "table")
+from batchline._errors import FormatError
+from batchline._formats.csv.layout import MISSING
+from batchline._formats.table_fields import Fields
+from batchline._formats.table_types import Place
 
 _PROBE = 64  # values that are tried before a whole column is
 _GAPS = " \u00a0\u202f'’"
@@ -22,130 +24,162 @@ def _number_pattern(decimal: str, group: str) -> str:
 
 _GROUP = {".": ",", ",": "."}  # by decimal mark
 _PATTERNS = {decimal: _number_pattern(decimal, group) for decimal, group in _GROUP.items()}
-_DRESSED = (
-    r"^[-+−(]?\s?[$€£¥₹']?\s?-?\d[\d.,\s]*(?:[eE][-+]?\d+)?\s?[%$€£¥₹)-]?\)?$"  # a number with a sign of its unit
-)
+_WITH_UNIT = r"^[-+−(]?\s?[$€£¥₹']?\s?-?\d[\d.,\s]*(?:[eE][-+]?\d+)?\s?[%$€£¥₹)-]?\)?$"
 _WHOLE = r"^[-+]?\d+$"
 _BOOLEAN = "^(?i:true|false)$"
-_NOT_PROSE = "|".join([*_PATTERNS.values(), _DRESSED, _BOOLEAN])
+_NOT_PROSE = "|".join([*_PATTERNS.values(), _WITH_UNIT, _BOOLEAN])
+_LIST = r"^\d+(?:[, ](?:0|[1-9]\d*))*$"
+_DATE_ADDRESS_OR_PHONE = r"^\d{1,4}\.\d{1,2}\.\d{1,4}$|^(?:[12]?\d?\d\.){3}[12]?\d?\d$|^\+\d{8,15}$"
 
 
 class Cells:
-    """The text of a file's columns. A column's decimal mark may have to be told from the others."""
+    """The text of a table's columns. A column's decimal mark may have to be told from the others."""
 
-    def __init__(self, path: str, columns: list[Any], delimiter: str) -> None:
-        self._path, self._columns, self._delimiter = path, columns, delimiter
+    def __init__(self, table: pa.Table, delimiter: str, decimal: str | None, place: Place) -> None:
+        self._table, self._delimiter, self._decimal, self._place = table, delimiter, decimal, place
 
-    def typed(self, at: int, name: str, must_be_number: bool) -> Any:
-        text = self._columns[at]
+    def typed(self, name: str, fields: Fields) -> pa.ChunkedArray:
+        text, must_be_number = self._table[name], name in fields.numbers
         probe = _values(text[:_PROBE])
-        if probe.null_count == len(probe) or _share(probe, _NOT_PROSE) > 0 or must_be_number:
+        may_be_number = probe.null_count == len(probe) or _share(probe, _NOT_PROSE) > 0 or must_be_number
+        if may_be_number and name not in fields.texts:
             parsed = self._parse(text, name, must_be_number)
-            if parsed is not None:
+            if parsed is None:
+                self._explain(_values(text), name, must_be_number)
+            elif not parsed.null_count or isinstance(fields.fill(name), int) or pa.types.is_null(parsed.type):
                 return parsed
-            self._explain(_values(text), name, must_be_number)
+            elif (with_nan := _cast_to(pa.float64(), parsed)) is not None:  # not past 2**53
+                return with_nan
+            elif must_be_number:
+                return parsed
         return pc.if_else(pc.equal(text, ""), None, text)
 
-    def _parse(self, text: Any, name: str, must_be_number: bool) -> Any:
+    def _parse(self, text: pa.ChunkedArray, name: str, must_be_number: bool) -> pa.ChunkedArray | None:
         plain = _cast(text)
         values = text if plain is not None else _values(text)
         if values.null_count == len(values):
-            return pa.nulls(len(values))
+            return pa.chunked_array([pa.nulls(len(values))])
         if not must_be_number and _is_code(values, plain):
             return None
-        if plain is not None and (pa.types.is_integer(plain.type) or self._delimiter == ","):
+        points = self._decimal == "." or (self._decimal is None and self._delimiter == ",")
+        if plain is not None and (points or pa.types.is_integer(plain.type)):
             return plain
         if _fits(values, _BOOLEAN):
             return pc.equal(pc.utf8_lower(values), "true")
         mark = self._decimal_mark(values, name)
         if mark is None:
-            return plain
+            return None if self._decimal else plain
         if mark == "." and plain is not None:
             return plain
-        if mark == self._delimiter:
-            self._warn_of_lists(values, name)
+        if not (must_be_number or self._decimal):
+            self._warn_of_lists(values, name, mark)
         values = pc.replace_substring_regex(values, f"[+{_GROUP[mark]}{_GAPS}]", "")
         return _cast(pc.replace_substring(pc.replace_substring(values, mark, "."), "−", "-"))
 
-    def _warn_of_lists(self, values: Any, name: str) -> None:
-        """Programs write either no trailing zeros or a fixed number of decimals, so not both "1,10" and "3"."""
-        row = pc.index(pc.match_substring_regex(values, r",\d+0$"), True).as_py()
-        if row >= 0 and not _fits(values, r",\d\d"):
-            problem = f"{self._place(values, row, name)}, which is read as a number with a decimal comma"
-            warnings.warn(f"{problem}. If it is a list, {OWN_READER}", stacklevel=2)
+    def _warn_of_lists(self, values: pa.ChunkedArray, name: str, mark: str) -> None:
+        """The signs of decimal commas are semicolons between the columns, or a value such as -0,5 or 1,05."""
+        commas = mark == "," and self._delimiter != ";"
+        if not _fits(values, _LIST) or (row := _first(values, "[, ]" if commas else " ")) < 0:
+            return
+        columns = (_values(column[:10_000]) for column in self._table.columns)
+        if not any(_marks(column) == [","] and not _fits(column, _LIST) for column in columns):
+            warnings.warn(
+                f"{self._cell(values, row, name)}, which is read as a number. If it is one, give decimal={mark!r}. If "
+                f"it is a list or other text, give dtypes={{{name!r}: str}}",
+                stacklevel=2,
+            )
 
-    def _decimal_mark(self, values: Any, name: str) -> str | None:
+    def _decimal_mark(self, values: pa.ChunkedArray, name: str) -> str | None:
+        if self._decimal:
+            return self._decimal if _fits(values, _PATTERNS[self._decimal]) else None
         marks = _marks(values)
         if len(marks) < 2:
             # Among decimal points and comma delimiters, "1,2" is more likely a list than a number.
             listed = marks == [","] and self._delimiter == "," and "." in self._proven_marks
             return None if listed or not marks else marks[0]
-        unclear = pc.match_substring_regex(values, "[.,]")
-        if not pc.any(unclear).as_py():
+        if (row := _first(values, "[.,]")) < 0:
             return "."
         if len(self._proven_marks) == 1:
             return self._proven_marks[0]
         if self._delimiter != ";" and not _share(values, ","):
             return "."
-        row = pc.index(unclear, True).as_py()
         raise FormatError(
-            f"{self._place(values, row, name)}, whose mark may set off decimals or thousands, and nothing else in the "
-            f"file tells which. Save it with commas between the columns and plain numbers, or {OWN_READER}"
+            f"{self._cell(values, row, name)}, whose mark may set off decimals or thousands, and nothing else in the "
+            f"file tells which. Give decimal='.' or decimal=',', or dtypes={{{name!r}: str}} if it is text"
         )
 
     @functools.cached_property
     def _proven_marks(self) -> list[str]:
-        found = (_marks(_values(column[:10_000])) for column in self._columns)
+        found = (_marks(_values(column[:10_000])) for column in self._table.columns)
         return sorted({marks[0] for marks in found if len(marks) == 1})
 
-    def _explain(self, values: Any, name: str, must_be_number: bool) -> None:
+    def _explain(self, values: pa.ChunkedArray, name: str, must_be_number: bool) -> None:
         """Say why a column that looks like numbers is not."""
-        if not must_be_number and (_share(values, _DRESSED) <= 0.5 or _is_code(values, None)):
+        if not must_be_number and (_share(values, _WITH_UNIT) <= 0.5 or _is_code(values, _cast(values))):
             return
-        fits = max((pc.match_substring_regex(values, p) for p in _PATTERNS.values()), key=lambda f: pc.sum(f).as_py())
-        row = pc.index(fits, False).as_py()
-        if row < 0:
-            row = max(0, pc.index(pc.match_substring(values, ","), True).as_py())
-        problem = f"{self._place(values, row, name)}, which is not a plain number"
+        pattern = _PATTERNS[self._decimal or max(_PATTERNS, key=lambda mark: _share(values, _PATTERNS[mark]))]
+        row = pc.index(pc.match_substring_regex(values, pattern), False).as_py()
+        problem = f"{self._cell(values, row if row >= 0 else _first(values, ','), name)}, which is not a plain number"
         if must_be_number:
-            raise FormatError(f"{problem}, so the column cannot be stacked")
-        warnings.warn(f"{problem}, so the whole column is read as text", stacklevel=2)
+            raise FormatError(f"{problem}, so the column cannot be stacked or given a numeric type; see decimal=")
+        advice = f"Give dtypes={{{name!r}: str}} if it is text, or decimal= if its mark is misread"
+        warnings.warn(f"{problem}, so the whole column is read as text. {advice}", stacklevel=2)
 
-    def _place(self, values: Any, row: int, name: str) -> str:
-        return f"in {self._path}, row {row + 1} below the header has {values[row].as_py()[:60]!r} in column {name!r}"
+    def _cell(self, values: pa.ChunkedArray, row: int, name: str) -> str:
+        return f"{self._place(row)} has {(values[row].as_py() or '')[:60]!r} in column {name!r}"
 
 
-def _values(text: Any) -> Any:
+def _values(text: pa.ChunkedArray) -> pa.ChunkedArray:
     """Without surrounding spaces, and null where a value is missing."""
     trimmed = pc.utf8_trim_whitespace(text)
     return pc.if_else(pc.is_in(pc.ascii_lower(trimmed), pa.array(MISSING, text.type)), None, trimmed)
 
 
-def _share(values: Any, pattern: str) -> float:
+def _first(values: pa.ChunkedArray, pattern: str) -> int:
+    return pc.index(pc.match_substring_regex(values, pattern), True).as_py()
+
+
+def _share(values: pa.ChunkedArray, pattern: str) -> float:
     return pc.mean(pc.match_substring_regex(values, pattern)).as_py() or 0.0
 
 
-def _fits(values: Any, pattern: str) -> bool:
+def _fits(values: pa.ChunkedArray, pattern: str) -> bool:
     return all(
         pc.all(pc.match_substring_regex(part, pattern), min_count=0).as_py() for part in (values[:_PROBE], values)
     )
 
 
-def _marks(values: Any) -> list[str]:
+def _marks(values: pa.ChunkedArray) -> list[str]:
     """The decimal marks under which every value is a number."""
     return [mark for mark, pattern in _PATTERNS.items() if _fits(values, pattern)]
 
 
-def _is_code(values: Any, plain: Any) -> bool:
-    """Whether these are digits that a number would lose: 00123, 0x1F, more than 64 bits of them, or a date."""
-    if plain is not None and pa.types.is_integer(plain.type):
-        return pc.any(pc.and_(pc.starts_with(values, "0"), pc.greater(pc.binary_length(values), 1))).as_py()
-    if _fits(values, _WHOLE):
-        return _share(values, r"^0\d") > 0 or pa.types.is_floating(_cast(values).type)
-    return _fits(values, r"^\d{1,4}\.\d{1,2}\.\d{1,4}$|^\d{1,3}(\.\d{1,3}){3}$") and not _marks(values)
+def _is_code(values: pa.ChunkedArray, plain: pa.ChunkedArray | None) -> bool:
+    """Whether a number would lose something: as of 008.45, 0x1F, 12E590003, more than 64 bits of digits, or a date."""
+    if _has_leading_zero(values) or _fits(values, _DATE_ADDRESS_OR_PHONE):
+        return True
+    numbers = _cast(values) if plain is None else plain
+    if numbers is None or pa.types.is_integer(numbers.type):
+        return False
+    return _fits(values, _WHOLE) or _first(values.filter(pc.is_inf(numbers)), r"\d") >= 0
 
 
-def _cast(values: Any) -> Any:
+def _has_leading_zero(values: pa.ChunkedArray) -> bool:
+    """As a pattern for 007, -01.5 or 0x1F, which would take longer than parsing the numbers."""
+    for chunk in filter(len, values.chunks):
+        offsets = np.frombuffer(chunk.buffers()[1], np.int64)[chunk.offset :][: len(chunk) + 1]
+        if offsets[-1] == offsets[0]:
+            continue
+        text = np.frombuffer(chunk.buffers()[2], np.uint8)
+        starts = offsets[:-1] + (text.take(offsets[:-1], mode="clip") < ord("."))  # past a sign
+        zero_first = (text.take(starts, mode="clip") == ord("0")) & (starts + 1 < offsets[1:])
+        second = text.take(starts + 1, mode="clip")
+        if (zero_first & (second >= ord("0")) & (second | 32 != ord("e"))).any():
+            return True
+    return False
+
+
+def _cast(values: pa.ChunkedArray) -> pa.ChunkedArray | None:
     for kind in (pa.int64(), pa.uint64()):
         if (integers := _cast_to(kind, values)) is not None:
             return integers
@@ -154,7 +188,7 @@ def _cast(values: Any) -> Any:
     return _cast_to(pa.float64(), values)
 
 
-def _cast_to(kind: Any, values: Any) -> Any:
+def _cast_to(kind: pa.DataType, values: pa.ChunkedArray) -> pa.ChunkedArray | None:
     try:
         values[:_PROBE].cast(kind)
         return values.cast(kind)
