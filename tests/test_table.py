@@ -380,3 +380,8 @@ def test_categories_are_codes_in_sorted_order():
 def test_dtypes_and_nulls_never_change_a_value_or_go_unused(values, options, cause):
     with pytest.raises((ValueError, TypeError), match=cause):
         bl.Table({"v": values}, **options)
+
+
+def test_a_url_is_refused_with_the_cure():
+    with pytest.raises(FileNotFoundError, match=r"download the files.*127\.0\.0\.1"):
+        bl.Table("http://127.0.0.1:1/t.csv")
