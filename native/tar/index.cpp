@@ -7,6 +7,7 @@
 #include <stdexcept>
 #include <system_error>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "naming.h"
 #include "scanner.h"
@@ -50,7 +51,7 @@ class Grouper {
     Place place = member.link ? target(member) : Place{member.offset, member.size, 0};
     std::string_view key;
     if (!split_name(member.name, key, field_)) {
-      places_[member.name] = place;
+      places_[normal_path(member.name)] = place;
       return;
     }
     if (listing.entries.size() >= kMaxCount || listing.keys.size() + key.size() > kMaxCount ||
@@ -98,10 +99,12 @@ class Grouper {
   Place target(const Member& member) {
     for (; linkable_ < listing.entries.size(); ++linkable_) {
       const auto& entry = listing.entries[linkable_];
-      places_[std::string(listing.key(entry.sample)) + "." + listing.fields[entry.place.field]] = entry.place;
+      const auto name = std::string(listing.key(entry.sample)) + "." + listing.fields[entry.place.field];
+      places_[normal_path(name)] = entry.place;
     }
     std::string_view key;
-    auto found = places_.find(split_name(*member.link, key, field_) ? std::string(key) + "." + field_ : *member.link);
+    const auto name = split_name(*member.link, key, field_) ? std::string(key) + "." + field_ : *member.link;
+    auto found = places_.find(normal_path(name));
     if (found == places_.end())
       throw Damage{member.header, shown(member.name) + " is a hard link to " + shown(*member.link) +
                                       ", which is no file before it in the archive"};
@@ -115,6 +118,29 @@ class Grouper {
   size_t first_entry_ = 0, linkable_ = 0, first_sample_ = 0, known_ = 0;
   bool ascending_ = true;
 };
+
+// A key that comes back with new fields goes on with its sample. If each that comes back repeats a field instead, the
+// shard was written with repeated keys, and every run of adjacent members is a sample, as in webdataset.
+Listing split_repeated_keys(Listing listing) {
+  auto by_sample = [](const auto& a, const auto& b) { return a.sample < b.sample; };
+  if (std::is_sorted(listing.entries.begin(), listing.entries.end(), by_sample)) return listing;
+  Listing runs;
+  runs.fields = listing.fields;
+  std::unordered_set<uint64_t> seen;
+  uint32_t samples = 0;
+  for (auto entry = listing.entries.begin(); entry != listing.entries.end();) {
+    const uint32_t sample = entry->sample, run = runs.key_starts.size() - 1;
+    bool is_new = sample == samples;
+    samples += is_new;
+    for (; entry != listing.entries.end() && entry->sample == sample; ++entry) {
+      is_new |= !seen.insert(uint64_t(sample) << 24 | entry->place.field).second;
+      runs.entries.push_back({entry->place, run, entry->header});
+    }
+    if (!is_new || runs.keys.size() + listing.key(sample).size() > kMaxCount) return listing;
+    runs.key_starts.push_back(runs.keys.append(listing.key(sample)).size());
+  }
+  return runs;
+}
 
 template <class T>
 void append(std::string& bytes, const std::vector<T>& items) {
@@ -142,7 +168,7 @@ Listing list_members(int fd, uint64_t size) {
     const auto bytes = scanner.offset() < size ? window.at(scanner.offset(), scanner.wanted()) : std::string_view();
     if (bytes.size() < scanner.wanted()) {
       scanner.finish(size, bytes);
-      return std::move(grouper.listing);
+      return split_repeated_keys(std::move(grouper.listing));
     }
     if (const Member* member = scanner.take(bytes.data())) grouper.add(*member);
   }
@@ -160,7 +186,8 @@ std::string lay_out(const Listing& listing) {
   for (const auto& [place, sample, header] : entries) {
     if (last_sample[place.field] == sample)
       throw Damage{header, "sample " + shown(listing.key(sample)) + " has the field " +
-                               shown(listing.fields[place.field]) + " twice; after `tar -r` or `tar -u`, unpack and repack"};
+                               shown(listing.fields[place.field]) +
+                               " twice; after `tar -r` or `tar -u`, unpack and repack"};
     last_sample[place.field] = sample;
     if (sample == rows.size()) rows.push_back({uint32_t(places.size()), listing.key_starts[sample]});
     places.push_back(place);

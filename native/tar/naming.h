@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <filesystem>
 #include <string>
 #include <string_view>
 
@@ -20,6 +21,20 @@ inline bool split_name(std::string_view name, std::string_view& key, std::string
   for (char& c : field)
     if (c >= 'A' && c <= 'Z') c += 'a' - 'A';
   return field != "__key__" && field != "__url__";
+}
+
+// A link names its target as a path, so "./a", "d/../a" and "a" are one member, as they are to Python's tarfile.
+inline bool is_normal_path(std::string_view name) {
+  return name.find("./") == name.npos && name.find("//") == name.npos;
+}
+
+inline std::string normal_path(std::string_view name) {
+  while (name.substr(0, 2) == "./" && name.substr(2, 1) != "/") name.remove_prefix(2);
+  return is_normal_path(name) ? std::string(name) : std::filesystem::path(name).lexically_normal().string();
+}
+
+inline size_t path_hash(std::string_view name) {
+  return is_normal_path(name) ? std::hash<std::string_view>()(name) : std::hash<std::string>()(normal_path(name));
 }
 
 inline bool is_ascii(std::string_view text) {

@@ -4,6 +4,8 @@
 #include <charconv>
 #include <cstring>
 
+#include "naming.h"
+
 namespace bl::tar {
 namespace {
 
@@ -95,7 +97,10 @@ const Member* Scanner::take(const char* bytes) {
     return nullptr;
   }
   if (zeros_ == kBlock) throw Damage{offset_ - kBlock, "expected a header or the end marker, found one block of zeros"};
-  if (zeros_) ++member_.archive;
+  if (zeros_) {
+    ++member_.archive;
+    special_ = decltype(special_)();
+  }
   zeros_ = 0;
   return take_header(bytes);
 }
@@ -142,6 +147,13 @@ const Member* Scanner::take_header(const char* block) {
   link_.reset();
   size_.reset();
   extended_ = false;
+  // A hard link to a symbolic link is one itself, and is passed over like it.
+  if ((type >= '2' && type <= '6' && type != '5') ||
+      (member_.link && !special_.empty() && special_.count(path_hash(*member_.link)))) {
+    special_.insert(path_hash(member_.name));
+    return nullptr;
+  }
+  if (!special_.empty()) special_.erase(path_hash(member_.name));
   return type == '0' || type == '1' || type == '7' || !type ? &member_ : nullptr;
 }
 

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <unordered_set>
 
 namespace bl::tar {
 
@@ -54,6 +55,7 @@ class Scanner {
   std::optional<std::string> name_, link_;
   std::optional<uint64_t> size_;
   Member member_;
+  std::unordered_set<size_t> special_;  // the path hashes of symbolic links, devices and pipes
 };
 
 }  // namespace bl::tar

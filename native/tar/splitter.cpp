@@ -56,6 +56,13 @@ class Splitter {
   static size_t hash(std::string_view text) { return std::hash<std::string_view>()(text); }
 
   void close_sample(nb::list& samples) {
+    if (scattered_) {
+      // The samples at hand lack fields, and this error explains more than theirs would.
+      samples.clear();
+      throw Damage{*scattered_,
+                   "the members of sample " + shown(key_) + " are not adjacent, which a stream needs. "
+                   "Repack with `tar --sort=name -cf new.tar folder`, or read it with batchline.Shards"};
+    }
     if (sample_) samples.append(sample_);
     sample_.reset();
   }
@@ -73,13 +80,14 @@ class Splitter {
     name_.reset();
     if (split_name(member_->name, key, field_)) {
       if (!sample_ || key != key_) open_sample(key, samples);
+      if (scattered_ && earlier_.count(path_hash(member_->name))) scattered_.reset();
       name_ = field_name();
       if (PyDict_Contains(sample_.ptr(), name_.ptr()))
         throw Damage{member_->header, "sample " + shown(key) + " has the field " + shown(field_) + " twice"};
     }
     if (member_->link) return follow_link();
     if (!name_ && member_->size > kSmall) {
-      earlier_[hash(member_->name)] = {member_->offset, member_->size, {}};
+      earlier_[path_hash(member_->name)] = {member_->offset, member_->size, {}};
       return;
     }
     filled_ = 0;
@@ -88,14 +96,8 @@ class Splitter {
   }
 
   void open_sample(std::string_view key, nb::list& samples) {
-    if (!keys_.insert(hash(key)).second) {
-      // The samples at hand lack fields, and this error explains more than theirs would.
-      samples.clear();
-      throw Damage{member_->header,
-                   "the members of sample " + shown(key) + " are not adjacent, which a stream needs. "
-                   "Repack with `tar --sort=name -cf new.tar folder`, or read it with batchline.Shards"};
-    }
     close_sample(samples);
+    if (!keys_.insert(hash(key)).second) scattered_ = member_->header;
     key_ = key;
     sample_ = nb::dict();
     sample_[key_name_] = to_str(key);
@@ -121,17 +123,17 @@ class Splitter {
     if (name_) sample_[name_] = value;
     // Small members have their own allowance, so that labels can be linked to among photos.
     const bool keep = read_again_.is_none() && (kept_[filled_ <= kSmall] += filled_ + 64) <= kKeptForLinks;
-    earlier_[hash(member_->name)] = {member_->offset, member_->size, keep ? value : nb::object()};
+    earlier_[path_hash(member_->name)] = {member_->offset, member_->size, keep ? value : nb::object()};
   }
 
   void follow_link() {
     auto refuse = [&](const char* why) {
       return Damage{member_->header, shown(member_->name) + " is a hard link to " + shown(*member_->link) + why};
     };
-    auto found = earlier_.find(hash(*member_->link));
+    auto found = earlier_.find(path_hash(*member_->link));
     if (found == earlier_.end()) throw refuse(", which is no file before it in the archive");
     const Earlier target = found->second;
-    earlier_[hash(member_->name)] = target;
+    earlier_[path_hash(member_->name)] = target;
     if (!name_) return;
     if (!target.value && read_again_.is_none())
       throw refuse(", which this stream could not keep. Repack with `tar --hard-dereference`, or read it with "
@@ -143,6 +145,8 @@ class Splitter {
   Scanner scanner_;
   const Member* member_ = nullptr;
   uint64_t position_ = 0, filled_ = 0, archive_ = 0, kept_[2] = {0, 0};
+  // Where a key came back, until it repeats a field. Then it is a new sample, and not the rest of the earlier one.
+  std::optional<uint64_t> scattered_;
   std::string partial_, key_, field_;
   nb::object sample_, name_, value_;
   std::unordered_map<std::string, nb::object> names_;

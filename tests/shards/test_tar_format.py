@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import itertools
 import lzma
 import os
 import shutil
@@ -10,9 +11,9 @@ import tarfile
 
 import pytest
 import zstandard
-from hypothesis import given
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from tar_making import archive, by_index, by_pipe, by_stream, link, member, numbered, saved
+from tar_making import archive, by_index, by_pipe, by_stream, link, member, numbered, saved, without_urls
 
 import batchline as bl
 from batchline._native.tar import Splitter
@@ -85,6 +86,48 @@ def test_hard_links_give_their_targets_bytes(tmp_path, read, form):
         {"__key__": "b", "txt": b"one"},
         {"__key__": "c", "txt": b"one", "doc": b"l"},
     ]
+
+
+@any_way
+@pytest.mark.parametrize("spelling", ["d/a.txt", "./d/a.txt", "d//a.txt", "d/./a.txt", "e/../d/a.txt"])
+def test_a_link_finds_its_target_as_tarfile_does(tmp_path, read, spelling):
+    for number, (name, target) in enumerate([(spelling, "d/a.txt"), ("d/a.txt", spelling)]):
+        path = saved(tmp_path / f"{number}.tar", archive(member(name, b"x"), link("b.txt", target)))
+        with tarfile.open(path) as reference:
+            assert read(path)[1] == {"__key__": "b", "txt": reference.extractfile("b.txt").read()}
+
+
+@any_way
+def test_a_hard_link_to_a_symbolic_link_is_passed_over_like_it(tmp_path, read):
+    symbolic = member("b.txt", type=tarfile.SYMTYPE, linkname="a.txt")
+    content = archive(member("a.txt", b"x"), symbolic, link("c.txt", "./b.txt"), link("d.txt", "c.txt"))
+    assert read(saved(tmp_path / "a.tar", content)) == [{"__key__": "a", "txt": b"x"}]
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=60)
+@given(
+    st.lists(
+        st.tuples(
+            st.sampled_from(["a", "b", "v1.2/a", "./b"]), st.sets(st.sampled_from(["X", "seg.Png", "_x", "É", ""]))
+        ),
+        min_size=1,
+        max_size=6,
+        unique_by=str,
+    ).filter(lambda samples: all(one[0] != other[0] for one, other in itertools.pairwise(samples)))
+)
+def test_keys_that_come_back_and_field_names_are_as_in_webdataset(tmp_path, samples):
+    from webdataset.tariterators import group_by_keys
+
+    names = [f"{key}.{field}" for key, fields in samples for field in [*sorted(fields), "cls"]]
+    files = [{"fname": name, "data": b"%d" % number, "__url__": ""} for number, name in enumerate(names)]
+    path = saved(tmp_path / "a.tar", archive(*(member(file["fname"], file["data"]) for file in files)))
+    assert by_index(path) == by_stream(path) == without_urls(group_by_keys(files))
+
+
+def test_a_member_that_was_added_again_to_scattered_ones_is_refused(tmp_path):
+    path = saved(tmp_path / "a.tar", archive(*(member(name) for name in ["a.x", "b.x", "a.y", "b.y", "a.x"])))
+    with pytest.raises(bl.FormatError, match=r"'a' has the field 'x' twice.*repack"):
+        by_index(path)
 
 
 def test_a_pipe_says_how_to_repack_when_a_links_target_was_too_large_to_keep(tmp_path):
