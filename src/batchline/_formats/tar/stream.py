@@ -3,12 +3,13 @@
 import os
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from batchline._errors import FormatError
 from batchline._formats.compression import PIECE, plain_pieces
 from batchline._io.locations import redact
 from batchline._native.tar import Damage, Splitter
+from batchline._types import Sample
 
 
 def damage_error(damage: Damage, name: str, compression: str | None) -> FormatError:
@@ -16,7 +17,7 @@ def damage_error(damage: Damage, name: str, compression: str | None) -> FormatEr
     return FormatError(f"{name}, offset {offset}{f' after undoing {compression}' if compression else ''}: {what}")
 
 
-def read_samples(reader: BinaryIO, url: str) -> Iterator[dict[str, Any]]:
+def read_samples(reader: BinaryIO, url: str) -> Iterator[dict[str, Sample]]:
     """Dicts of `__key__`, `__url__` and each field's bytes. The caller closes `reader`.
 
     A sample is given only once it is known to be whole, so damage is raised in place of the sample just before it.
@@ -25,7 +26,7 @@ def read_samples(reader: BinaryIO, url: str) -> Iterator[dict[str, Any]]:
     read_again = _second_reader(reader)
     kind, pieces = plain_pieces(iter(partial(reader.read, PIECE), b""), name)
     splitter = Splitter(name, None if kind else read_again)
-    samples: list[dict[str, Any]] = []
+    samples: list[dict[str, Sample]] = []
     try:
         for piece in pieces:
             splitter.feed(piece, samples)

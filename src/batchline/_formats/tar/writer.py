@@ -2,6 +2,7 @@
 
 import bz2
 import contextlib
+import io
 import json
 import lzma
 import os
@@ -9,17 +10,18 @@ import re
 import tarfile
 import warnings
 import weakref
-from collections.abc import Mapping
-from typing import Any, Self
+from collections.abc import Callable, Mapping
+from typing import BinaryIO, Self
 
 from batchline._errors import integer, require
 from batchline._formats.encoders import encode_field, gzip_writer
-from batchline._io.atomic import TempFile, new_file
+from batchline._io.atomic import TempFile, new_file, remove_abandoned
 from batchline._io.locations import redact
+from batchline._types import Sample
 
 SHARD_PATTERN = re.compile(r"((?:[^%]|%%)*)%0?\d{0,2}d((?:[^%/]|%%)*)")
 _BLOCK, _RECORD = 512, 10240
-_COMPRESSORS: dict[tuple[str, ...], Any] = {
+_COMPRESSORS: dict[tuple[str, ...], Callable[[BinaryIO], io.BufferedIOBase]] = {
     (".gz", ".tgz"): gzip_writer,
     (".bz2", ".tbz", ".tbz2"): lambda file: bz2.BZ2File(file, "wb"),
     (".xz", ".txz"): lambda file: lzma.LZMAFile(file, "wb"),  # noqa: SIM115
@@ -53,14 +55,15 @@ class ShardWriter:
         self._name = prefix.rstrip("-_.")
         self._list_path = os.path.join(self._folder, f"{self._name}-index.json" if self._name else "index.json")
         os.makedirs(self._folder, exist_ok=True)
-        self._shards: list[dict[str, Any]] = []
-        self._draft: _ShardDraft | None = None
+        remove_abandoned(self._folder, re.escape(prefix) + r"\d+" + re.escape(parts[2] % ()))
+        self._shards: list[dict[str, object]] = []
+        self._shard: _TempShard | None = None
         self._keys: set[str] = set()
         self._size = self._written = 0
         self._closed = False
-        self._reminder: weakref.finalize[Any, Any] | None = None
+        self._finalizer: weakref.finalize[[], ShardWriter] | None = None
 
-    def write(self, sample: Mapping[str, Any]) -> None:
+    def write(self, sample: Mapping[str, Sample]) -> None:
         """Add a dict of fields. Without a `__key__`, its number is the key. A refused sample leaves no trace."""
         if self._closed:
             raise ValueError("this ShardWriter is closed")
@@ -74,10 +77,10 @@ class ShardWriter:
         try:
             if full:
                 self._finish_shard()
-            if self._draft is None:
-                self._draft = _ShardDraft(os.path.join(self._folder, self._pattern % len(self._shards)))
-                self._remind_of(self._draft)
-            self._draft.write(members)
+            if self._shard is None:
+                self._shard = _TempShard(os.path.join(self._folder, self._pattern % len(self._shards)))
+                self._warn_if_left(self._shard)
+            self._shard.write(members)
         except BaseException:
             self._abandon()
             raise
@@ -110,37 +113,38 @@ class ShardWriter:
             self._abandon()
 
     def _finish_shard(self) -> None:
-        if self._draft is None:
+        if self._shard is None:
             return
-        self._draft.write(bytes(_archive_size(self._size) - self._size))
+        self._shard.write(bytes(_archive_size(self._size) - self._size))
         if not self._shards:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(self._list_path)  # of an earlier run, whose shards are about to be replaced
-        self._draft.publish()
-        path = self._draft.path
+        self._shard.publish()
+        path = self._shard.path
         self._shards.append(
             {"url": os.path.basename(path), "nsamples": len(self._keys), "filesize": os.path.getsize(path)}
         )
-        self._draft, self._keys, self._size = None, set(), 0
+        self._shard, self._keys, self._size = None, set(), 0
 
-    def _remind_of(self, draft: "_ShardDraft | None") -> None:
-        if self._reminder:
-            self._reminder.detach()
-        self._reminder = weakref.finalize(self, draft.warn_if_left) if draft else None
+    def _warn_if_left(self, shard: "_TempShard | None") -> None:
+        if self._finalizer:
+            self._finalizer.detach()
+        self._finalizer = weakref.finalize(self, shard.warn_if_left) if shard else None
 
     def _abandon(self) -> None:
-        self._remind_of(None)
-        draft, self._draft, self._closed = self._draft, None, True
-        if draft:
-            draft.discard()
+        self._warn_if_left(None)
+        shard, self._shard, self._closed = self._shard, None, True
+        if shard:
+            shard.discard()
 
 
-class _ShardDraft(TempFile):
+class _TempShard(TempFile):
     """A shard in the making, compressed as its name says."""
 
     def __init__(self, path: str) -> None:
         super().__init__(path)
-        self.path, self._owner, self._sink = path, os.getpid(), self.file
+        self.path, self._owner = path, os.getpid()
+        self._sink: BinaryIO | io.BufferedIOBase = self.file
         compress = next((make for ends, make in _COMPRESSORS.items() if path.lower().endswith(ends)), None)
         try:
             self._sink = compress(self.file) if compress else self.file
@@ -173,7 +177,7 @@ def _archive_size(members: int) -> int:
     return -(-(members + 2 * _BLOCK) // _RECORD) * _RECORD
 
 
-def _checked_key(key: Any) -> str:
+def _checked_key(key: object) -> str:
     text = key if isinstance(key, str) else str(integer("__key__, if it is no text,", key))
     top, name = text.removeprefix("./").partition("/")[0], text.rpartition("/")[2]
     if not name or "." in name:
@@ -183,7 +187,7 @@ def _checked_key(key: Any) -> str:
     return text
 
 
-def _members(key: str, sample: Mapping[str, Any]) -> bytes:
+def _members(key: str, sample: Mapping[str, Sample]) -> bytes:
     """The sample as it stands in a tar file."""
     if not all(isinstance(field, str) for field in sample):
         raise TypeError(f"the fields of sample {key!r} must be names such as 'jpg', not {list(sample)}")
