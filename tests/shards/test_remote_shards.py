@@ -358,9 +358,6 @@ def test_an_s3_bucket(server):
 
 
 def test_an_azure_signature_is_passed_on_from_a_list_or_a_glob(server):
-    blob = "<Name>a.tar</Name><Properties><Last-Modified>Mon, 01 Jan 2024 00:00:00 GMT</Last-Modified>"
-    blob += "<Content-Length>1</Content-Length><Content-Type>x</Content-Type></Properties>"
-    server.files["box"] = f"<EnumerationResults><Blobs><Blob>{blob}</Blob></Blobs></EnumerationResults>".encode()
     server.files["box/a.tar"] = numbered(0, 2)
     server.files["box/list.json"] = json.dumps({"shardlist": [{"url": "a.tar", "nsamples": 2}]}).encode()
     options = {"account_name": "me", "endpoint": server.url, "skip_signature": True}

@@ -5,12 +5,15 @@ from pathlib import Path
 
 import pytest
 from braceexpand import braceexpand
+from shard_server import serving
+from support import run_script
 from tar_making import numbered, saved
 
 import batchline as bl
+from batchline._formats.find_files import find_files
 from batchline._io.locations import redact
 from batchline._io.reading import open_stream
-from batchline._io.urls import expand, resolve
+from batchline._io.urls import expand, expand_files, resolve
 
 
 @pytest.fixture(autouse=True)
@@ -26,10 +29,61 @@ def test_braces_expand_as_in_webdataset(pattern):
     assert expand(f"s-{pattern}.tar") == list(braceexpand(f"s-{pattern}.tar"))
 
 
-@pytest.mark.parametrize("pattern", ["{0..99999999999}", "{0..9999}{0..9999}", "{a," * 50 + "}" * 50])
-def test_a_pattern_past_the_limits_is_refused(pattern):
-    with pytest.raises(ValueError, match="over 10,000,000 names"):
-        expand(pattern)
+def test_a_backslash_or_a_dollar_does_not_hide_braces():
+    assert expand(r"a\{1,2}${b,}.tar") == [r"a\1$b.tar", r"a\1$.tar", r"a\2$b.tar", r"a\2$.tar"]
+
+
+def test_a_pattern_past_the_limits_is_refused_in_little_memory_and_time():
+    run_script("""
+        import resource, pytest
+        from batchline._io.urls import expand
+        with open("/proc/self/statm") as status:
+            resource.setrlimit(resource.RLIMIT_AS, (int(status.read().split()[0]) * 4096 + 2**27,) * 2)
+        resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
+        most = "{0..9999999}"
+        for pattern in [
+            "{0..99999999999}", "{0..9999}{0..9999}", "{a," * 50 + "}" * 50, "{" * 9999 + "}" * 9999, "{a,b}" * 999,
+            "{" + ",".join([most] * 6) + "}", most * 2, "{{" + most + "}}{a,b}", "}" * 5000 + "{a," * 5000 + "}" * 5000,
+        ]:
+            with pytest.raises(ValueError, match="over 10,000,000 names"):
+                expand(pattern)
+    """)
+
+
+def test_some_of_the_globs_that_braces_make_may_match_nothing(caplog):
+    for name in ["train-1.tar", "train-0.tgz"]:
+        Path("d", name).touch()
+    assert expand("d/*.{tar,txz,tgz}") == ["d/train-1.tar", "d/train-0.tgz"]
+    assert not caplog.text
+    assert expand("d/{train,vla}-*.tar") == ["d/train-1.tar"]
+    assert "nothing matches d/vla-*.tar" in caplog.text
+    with pytest.raises(FileNotFoundError, match="no file matches"):
+        expand("d/*.{txz,tbz}")
+
+
+def test_files_of_other_kinds_sort_by_number_and_shards_by_letter():
+    names = ["p-1.csv", "p-10.csv", "p-2.csv", "_SUCCESS", "_tmp/p-3.csv", ".p-1.csv", "notes.txt", "y=1/p-4.csv"]
+    for name in names[:3]:
+        Path("d", name).touch()
+    with serving() as server:
+        server.files = {f"box/d/{name}": b"" for name in [*names, "p-10.tar", "p-2.tar"]}
+        options = {"endpoint": server.url, "skip_signature": True}
+
+        def files(source):
+            found = expand_files(source, options, (".csv",), lambda path: find_files(path, (".csv",)))
+            return [url.rpartition("/d/")[2] for url in found]
+
+        for source in [
+            "s3://box/d/",
+            "s3://box/d/*",
+            "s3://box/d/*.{tsv,csv}",
+            "d",
+            "d/*.{tsv,csv}",
+            "d/p-{1,2,10}.csv",
+        ]:
+            assert files(source) == ["p-1.csv", "p-2.csv", "p-10.csv"]
+        assert files("s3://box/d/**") == ["p-1.csv", "p-2.csv", "p-10.csv", "y=1/p-4.csv"]
+        assert expand("s3://box/d/", options) == ["s3://box/d/p-10.tar", "s3://box/d/p-2.tar"]
 
 
 def test_every_way_to_name_shards():
@@ -142,7 +196,7 @@ def test_credentials_that_would_not_be_sent_are_refused_and_not_shown(url, optio
 @pytest.mark.parametrize(
     "use",
     [
-        *(bl.Arrays, bl.BatchFiles, bl.DataLoader, bl.ImageFolder, bl.ShardWriter, bl.Table),
+        *(bl.Arrays, bl.BatchFiles, bl.DataLoader, bl.ImageFolder, bl.ShardWriter),
         lambda url: bl.Tokens(url, 4),
         lambda url: bl.write_batch_file(url, [[1]], [1]),
         lambda url: list(bl.Stream([[url]]).read_tars()),
@@ -153,3 +207,9 @@ def test_a_url_in_the_wrong_place_is_named_without_its_secrets(use):
     with pytest.raises((TypeError, ValueError, FileNotFoundError), match=r"http://127.0.0.1/a.npy") as caught:
         use("http://me:SECRET@127.0.0.1/a.npy?sig=SECRET.npy")
     assert "SECRET" not in str(caught.value)
+
+
+@pytest.mark.parametrize("use", [bl.BatchFiles, bl.ImageFolder, lambda url: bl.Tokens(url, 4)])
+def test_a_url_where_only_a_path_works_names_the_cure(use):
+    with pytest.raises(FileNotFoundError, match="download or mount it, and give its path"):
+        use("s3://box/data")

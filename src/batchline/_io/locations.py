@@ -57,6 +57,13 @@ def signature(url: str) -> str:
     return "".join(url.partition("?")[1:]) if scheme(url) in _AZURE else ""
 
 
+def split_bucket(url: str) -> tuple[str, str]:
+    """The bucket's URL and the key. Only in an Azure URL does "?" open a query, and "#" is always part of the key."""
+    kind, _, place = url.removesuffix(signature(url)).partition("://")
+    bucket, _, key = place.partition("/")
+    return f"{kind}://{bucket}", key
+
+
 def environment_prefix(url: str) -> str:
     """What the names of a store's environment variables start with. A web URL has none."""
     return "AZURE_" if (kind := scheme(url)) in _AZURE else {"s3": "AWS_", "s3a": "AWS_", "gs": "GOOGLE_"}.get(kind, "")
@@ -65,7 +72,9 @@ def environment_prefix(url: str) -> str:
 def local_only(given: "str | bytes | os.PathLike[str]") -> str:
     """A path with its `~` expanded, for the sources that take no URL."""
     if scheme(path := os.fsdecode(given)):
-        raise FileNotFoundError(errno.ENOENT, "Only local paths can be used here", redact(path))
+        cure = "give its path without file://" if scheme(path) == "file" else "download or mount it, and give its path"
+        text = f"Only a local path works here: {cure} (Shards, Stream.shards and Table read URLs)"
+        raise FileNotFoundError(errno.ENOENT, text, redact(path))
     return os.path.expanduser(path)
 
 
@@ -76,6 +85,11 @@ def shown(value: object) -> str:
 
 def local_path(url: str) -> str:
     return unquote(urlsplit(url).path) if scheme(url) == "file" else url
+
+
+def natural_order(name: str) -> tuple[list[int | str], str]:
+    """A key that sorts part-10 after part-9."""
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", name))], name
 
 
 def redact(text: str) -> str:

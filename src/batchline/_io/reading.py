@@ -5,14 +5,18 @@ import io
 import os
 import signal
 import subprocess
-from collections.abc import Generator, Mapping
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
+from batchline._io.exchange import PieceReader
 from batchline._io.locations import is_pipe, is_remote, local_path, redact
 from batchline._io.remote import download
+from batchline._io.storage_options import Options
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
 
 
-def open_stream(url: str, storage_options: Mapping[str, Any] | None = None, *, allow_pipe: bool = False) -> BinaryIO:
+def open_stream(url: str, storage_options: Options = None, *, allow_pipe: bool = False) -> BinaryIO:
     """A reader to be closed by the caller. Pass `allow_pipe` only for a URL that the user wrote.
 
     A command that fails, or a download that breaks for good, raises `OSError` in place of the end of the data.
@@ -24,41 +28,20 @@ def open_stream(url: str, storage_options: Mapping[str, Any] | None = None, *, a
     if is_remote(url):
         found = download(url, storage_options)
         assert found is not None
-        return io.BufferedReader(_Pieces(found.pieces))
+        return io.BufferedReader(PieceReader(found.pieces))
     return open(local_path(url), "rb")
 
 
 def interrupt(reader: BinaryIO) -> None:
     """From any thread: end the command behind a reader, if there is one, so that a read stops waiting for it."""
-    if isinstance(command := getattr(reader, "raw", None), _Command):
-        command.kill()
-
-
-class _Pieces(io.RawIOBase):
-    def __init__(self, pieces: Generator[Any, None, None]) -> None:
-        self._pieces = pieces
-        self._rest = memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, into: Any) -> int:
-        while not self._rest:
-            if (piece := next(self._pieces, None)) is None:
-                return 0
-            self._rest = memoryview(piece)
-        count = min(len(into), len(self._rest))
-        into[:count] = self._rest[:count]
-        self._rest = self._rest[count:]
-        return count
-
-    def close(self) -> None:
-        self._pieces.close()
-        super().close()
+    if isinstance(reader, io.BufferedReader) and isinstance(reader.raw, _Command):
+        reader.raw.kill()
 
 
 class _Command(io.RawIOBase):
     """A shell command's output. It runs in a process group of its own, so that closing ends a whole pipeline."""
+
+    _output: io.FileIO | None = None  # until the command has started
 
     def __init__(self, url: str) -> None:
         self._url = url
@@ -72,13 +55,14 @@ class _Command(io.RawIOBase):
             bufsize=0,
             process_group=0,
         )
-        self._output: Any = self._process.stdout
+        assert isinstance(self._process.stdout, io.FileIO)
+        self._output = self._process.stdout
 
     def readable(self) -> bool:
         return True
 
-    def readinto(self, into: Any) -> int:
-        count = self._output.readinto(into)
+    def readinto(self, into: "WriteableBuffer") -> int:
+        count = self._output.readinto(into) if self._output else 0
         if not count and (status := self._process.wait()):
             ending = f"exited with status {status}" if status > 0 else f"was ended by signal {-status}"
             raise OSError(f"the command {redact(self._url)} {ending}")
@@ -90,7 +74,7 @@ class _Command(io.RawIOBase):
                 os.killpg(self._process.pid, signal.SIGKILL)
 
     def close(self) -> None:
-        if not self.closed and hasattr(self, "_output"):
+        if not self.closed and self._output:
             self.kill()
             self._output.close()
             self._process.wait()

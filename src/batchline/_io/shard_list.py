@@ -4,19 +4,19 @@ import json
 import os
 import posixpath
 import re
-from collections.abc import Mapping
-from typing import Any
-from urllib.parse import urlsplit
+from typing import TypeGuard
 
 from batchline._errors import FormatError
-from batchline._io.locations import is_pipe, is_remote, local_path, redact, scheme, signature
+from batchline._io.exchange import RequestRefused
+from batchline._io.locations import is_pipe, is_remote, is_web, local_path, redact, scheme, signature, split_bucket
 from batchline._io.reading import open_stream
+from batchline._io.storage_options import Options
 
 MOST_BYTES = 2**29
 _IMG2DATASET_NAME = re.compile(r"(?:^|/)\d+\.tar$")
 
 
-def read_shard_list(url: str, options: Mapping[str, Any] | None) -> list[tuple[str, int]]:
+def read_shard_list(url: str, options: Options) -> list[tuple[str, int]]:
     """Each shard's URL and number of samples."""
     shards = _shards(_load(url, options), url, options, nested=False)
     if not shards:
@@ -30,22 +30,18 @@ def stats_url(shard: str) -> str | None:
     return f"{path.removesuffix('.tar')}_stats.json{mark}{query}" if _IMG2DATASET_NAME.search(path) else None
 
 
-def read_stats(shard: str, options: Mapping[str, Any] | None) -> int | None:
+def read_stats(shard: str, options: Options) -> int | None:
     """The number of samples that img2dataset reports for a shard, if it does."""
     if (url := stats_url(shard)) is None:
         return None
     try:
         stats = _load(url, options)
-    except (FileNotFoundError, PermissionError, FormatError):  # a bucket answers 403 for what it has not got
+    except (FileNotFoundError, PermissionError, RequestRefused, FormatError):  # the name was only a guess
         return None
-    except ConnectionError as error:
-        if "status code: 400" not in str(error):  # as for a signature that was made for the shard
-            raise
-        return None
-    return stats["successes"] if _is_count(stats.get("successes")) else None
+    return count if _is_count(count := stats.get("successes")) else None
 
 
-def _load(url: str, options: Mapping[str, Any] | None) -> dict[str, Any]:
+def _load(url: str, options: Options) -> dict[str, object]:
     text = bytearray()
     with open_stream(url, options) as reader:
         while piece := reader.read(2**20):
@@ -61,7 +57,7 @@ def _load(url: str, options: Mapping[str, Any] | None) -> dict[str, Any]:
     return found
 
 
-def _shards(spec: dict[str, Any], url: str, options: Mapping[str, Any] | None, nested: bool) -> list[tuple[str, int]]:
+def _shards(spec: dict[str, object], url: str, options: Options, nested: bool) -> list[tuple[str, int]]:
     def refuse(what: str) -> FormatError:
         return FormatError(f"the shard list {redact(url)} {what}")
 
@@ -90,7 +86,7 @@ def _shards(spec: dict[str, Any], url: str, options: Mapping[str, Any] | None, n
     return shards
 
 
-def _is_count(value: Any) -> bool:
+def _is_count(value: object) -> TypeGuard[int]:
     return type(value) is int and 0 <= value < 2**32
 
 
@@ -103,9 +99,12 @@ def _join(beside: str, name: str, shard_list: str) -> str:
             raise FormatError(f"the remote shard list {redact(shard_list)} names a local file, {name}")
         return name
     if is_remote(beside):
-        place = urlsplit(beside)
+        root, key = split_bucket(re.split("[?#]", beside)[0] if is_web(beside) else beside)
         name, mark, query = name.partition("?")
-        path = posixpath.normpath(posixpath.join(posixpath.dirname(place.path) or "/", name))
-        return f"{place.scheme}://{place.netloc}{path}{mark + query or signature(beside)}"
+        # Only the name is normalised, as `//` in the folder's key is part of it.
+        folder = [] if name.startswith("/") else key.split("/")[:-1]
+        for step in posixpath.normpath(name).strip("/").split("/"):
+            folder = folder[:-1] if step == ".." else [*folder, step]
+        return f"{root}/{'/'.join(folder)}{mark + query or signature(beside)}"
     path = os.path.normpath(os.path.join(os.path.dirname(local_path(beside)), name))
     return f"./{path}" if is_pipe(path) else path

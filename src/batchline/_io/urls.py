@@ -1,21 +1,33 @@
-"""Which shards a user's `urls` stands for."""
+"""Which files a user's paths, URLs and patterns stand for."""
 
+import functools
 import glob
+import logging
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from batchline._errors import EmptyError
 from batchline._io.braces import expand_braces
-from batchline._io.locations import check_url, is_pipe, is_remote, is_web, local_path, redact, signature
-from batchline._io.objects import WEB_OPTIONS
+from batchline._io.locations import (
+    check_url,
+    environment_prefix,
+    is_pipe,
+    is_remote,
+    is_web,
+    local_path,
+    natural_order,
+    redact,
+    signature,
+)
 from batchline._io.remote import list_objects
 from batchline._io.shard_list import read_shard_list
+from batchline._io.storage_options import Options as Options
+from batchline._io.storage_options import store_options
 
 Urls: TypeAlias = "str | os.PathLike[str] | Iterable[str | os.PathLike[str]]"
-Options: TypeAlias = Mapping[str, Any] | None
 
 COMPRESSED_SUFFIXES = (".tgz", ".tbz", ".tbz2", ".txz", ".tzst", ".gz", ".bz2", ".xz", ".zst", ".zstd")
 TAR_NAME = re.compile(r"\.(tar(\.(gz|bz2|xz|zstd?))?|tgz|tbz2?|txz|tzst)$", re.IGNORECASE)
@@ -31,6 +43,16 @@ class Listed:
     counts: dict[int, int] = field(default_factory=dict)
 
 
+class _FileKind(NamedTuple):
+    """What a folder or glob means for one source. Both orders are stored formats."""
+
+    noun: str
+    is_data: Callable[[str], object]
+    hidden: re.Pattern[str]
+    in_order: Callable[[list[str]], list[str]]
+    local: Callable[[str], list[str]]
+
+
 def expand(urls: Urls, storage_options: Options = None) -> list[str]:
     """The shards that a path, list, glob, folder, brace pattern, `a::b` or JSON shard list stands for.
 
@@ -41,33 +63,49 @@ def expand(urls: Urls, storage_options: Options = None) -> list[str]:
 
 def resolve(urls: Urls, storage_options: Options = None) -> Listed:
     """Like `expand`, but keeps the counts."""
-    if not isinstance(storage_options, Mapping | None):
-        raise TypeError(f"storage_options must be a dict, not {type(storage_options).__name__}")
-    listed, patterns = Listed(), list(_patterns(urls))
+    kind = _FileKind("shard", TAR_NAME.search, re.compile(r"(^|/)\.[^/]*$"), sorted, _local_shards)
+    listed, patterns, matcher = Listed(), list(_patterns(urls)), _Matcher(kind, storage_options)
     for pattern in patterns:
-        names = [pattern] if "{" not in pattern or _exists(pattern) else expand_braces(pattern)
-        if TAR_NAME.search(pattern) and not glob.has_magic(pattern):
-            listed.urls += names
+        found = matcher.files(pattern)
+        if TAR_NAME.search(pattern):
+            listed.urls += found
             continue
-        for name in names:
-            for url in [name] if is_pipe(name) else _matches(name, storage_options):
-                if not is_pipe(url) and redact(url).lower().endswith(".json"):
-                    for shard, count in read_shard_list(url, storage_options):
-                        listed.counts[len(listed.urls)] = count
-                        listed.urls.append(shard)
-                else:
-                    listed.urls.append(url)
+        for url in found:
+            if not is_pipe(url) and redact(url).lower().endswith(".json"):
+                for shard, count in read_shard_list(url, storage_options):
+                    listed.counts[len(listed.urls)] = count
+                    listed.urls.append(shard)
+            else:
+                listed.urls.append(url)
     if not listed.urls:
         raise EmptyError("urls names no shard")
-    _check_options_are_used(storage_options or {}, patterns + listed.urls)
+    _check_options_are_used(storage_options, patterns + listed.urls)
     return listed
 
 
-def _check_options_are_used(options: Mapping[str, Any], urls: list[str]) -> None:
-    unused = [name for name in options if name not in WEB_OPTIONS]
-    if unused and all(map(is_web, filter(is_remote, urls))) and any(map(is_web, urls)):
+def expand_files(
+    source: Urls, storage_options: Options, suffixes: tuple[str, ...], local: Callable[[str], list[str]]
+) -> list[str]:
+    """Like `expand`, for files that end in `suffixes` and sort by number. `local` expands one local path or glob."""
+    kind = _FileKind(
+        "file",
+        lambda name: name.lower().endswith(suffixes),
+        re.compile(r"(^|/)[._][^/=]*(/|$)"),  # writers keep their bookkeeping and unfinished files under such names
+        lambda names: sorted(names, key=natural_order),
+        lambda name: local(local_path(name)),
+    )
+    matcher = _Matcher(kind, storage_options)
+    found = [url for pattern in _patterns(source) for url in matcher.files(pattern)]
+    if not found:
+        raise EmptyError("the list of files is empty")
+    _check_options_are_used(storage_options, found)
+    return found
+
+
+def _check_options_are_used(options: Options, urls: list[str]) -> None:
+    if (unused := list(store_options(options))) and any(map(is_web, urls)) and not any(map(environment_prefix, urls)):
         raise ValueError(
-            f"web URLs take only {' and '.join(WEB_OPTIONS)} in storage_options, not {unused}; "
+            f"web URLs take only client_options and retry_config in storage_options, not {unused}; "
             'headers go in {"client_options": {"default_headers": {…}}}'
         )
 
@@ -101,45 +139,76 @@ def _exists(name: str) -> bool:
     return "://" not in name and os.path.exists(name)
 
 
-def _matches(name: str, options: Options) -> list[str]:
-    if is_remote(name):
-        return [name] if is_web(name) else _objects(name, options)
-    path = local_path(name)
-    if os.path.isdir(path):
+def _local_shards(name: str) -> list[str]:
+    if is_pipe(name):
+        return [name]
+    if os.path.isdir(path := local_path(name)):
         found = [os.path.join(path, file) for file in os.listdir(path) if TAR_NAME.search(file) and file[0] != "."]
         if not found:
             raise FileNotFoundError(f"no tar file lies directly in the folder {name}; for subfolders, use **/*.tar")
     elif glob.has_magic(path) and not os.path.exists(path):
-        found = _prefer_tars([match for match in glob.glob(path, recursive=True) if not os.path.isdir(match)])
-        if not found:
+        found = [match for match in glob.glob(path, recursive=True) if not os.path.isdir(match)]
+        if not (found := _prefer(TAR_NAME.search, found)):
             raise FileNotFoundError(f"no file matches {name}")
     else:
         return [name]
     return sorted(map(_as_path, found))
 
 
-def _prefer_tars(names: list[str]) -> list[str]:
-    """`data/*` means the shards, and not the lists and tables beside them."""
-    return [name for name in names if TAR_NAME.search(name)] or names
+def _prefer(is_data: Callable[[str], object], names: list[str]) -> list[str]:
+    """`data/*` means the data, and not the lists and notes beside it."""
+    return [name for name in names if is_data(name)] or names
 
 
-def _objects(name: str, options: Options) -> list[str]:
-    """A folder or glob in an object store. There `?` is no wildcard, as it may open a query."""
-    signed = signature(name)
-    name = name.removesuffix(signed)
-    if name.count("/") == 2:
-        name += "/"
-    if not name.endswith("/") and "*" not in redact(name):
-        return [name + signed]
+class _Matcher:
+    """Expands the patterns of one call, and lists no folder twice."""
 
-    folder = name.partition("*")[0].rpartition("/")[0] + "/"
-    wildcards = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*"}
-    parts = re.split(r"(\*\*/?|\*)", name[len(folder) :] or "*")
-    rule = re.compile("".join(wildcards.get(part) or re.escape(part) for part in parts))
-    deep = "/" in name[len(folder) :] or "**" in name
-    found = [key for key in list_objects(folder + signed, options, deep) if rule.fullmatch(key)]
-    found = [key for key in found if not key.rpartition("/")[2].startswith(".")]
-    found = [key for key in found if TAR_NAME.search(key)] if name.endswith("/") else _prefer_tars(found)
-    if not found:
-        raise FileNotFoundError(f"no shard matches {redact(name)}")
-    return sorted(folder + key + signed for key in found)
+    def __init__(self, kind: _FileKind, options: Options) -> None:
+        if not isinstance(options, Mapping | None):
+            raise TypeError(f"storage_options must be a dict, not {type(options).__name__}")
+        self._kind = kind
+        self._list = functools.cache(lambda folder, deep: list_objects(folder, options, deep))
+
+    def files(self, pattern: str) -> list[str]:
+        """Of the globs that braces make, as in `*.{tar,tgz}`, some may match nothing."""
+        names = [pattern] if "{" not in pattern or _exists(pattern) else expand_braces(pattern)
+        if self._kind.local is _local_shards and TAR_NAME.search(pattern) and not glob.has_magic(pattern):
+            return names  # a long range of shards needs no look at each
+        found: list[str] = []
+        unmatched: dict[str, FileNotFoundError] = {}
+        for name in names:
+            try:
+                found += [name] if is_web(name) else self._objects(name) if is_remote(name) else self._kind.local(name)
+            except FileNotFoundError as error:
+                if not glob.has_magic(name):
+                    raise
+                unmatched[name] = error
+        if unmatched and not found:
+            raise next(iter(unmatched.values()))
+        # Braces before the wildcard name parts of the data, so one that is missing may be a typing error.
+        if unmatched and "{" in re.split(r"[*?[]", pattern)[0]:
+            logging.getLogger("batchline").warning("nothing matches %s", ", ".join(map(redact, list(unmatched)[:5])))
+        return found
+
+    def _objects(self, name: str) -> list[str]:
+        """A folder or glob in a bucket. There `?` is no wildcard, as it may open a query."""
+        signed = signature(name)
+        name = name.removesuffix(signed)
+        if name.count("/") == 2:
+            name += "/"
+        if not name.endswith("/") and "*" not in redact(name):
+            return [name + signed]
+
+        folder = name.partition("*")[0].rpartition("/")[0] + "/"
+        wildcards = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*"}
+        parts = re.split(r"(\*\*/?|\*)", name[len(folder) :] or "*")
+        rule = re.compile("".join(wildcards.get(part) or re.escape(part) for part in parts), re.DOTALL)
+        deep = "/" in name[len(folder) :] or "**" in name
+        kind = self._kind
+        found = [key for key in self._list(folder + signed, deep) if rule.fullmatch(key)]
+        found = [key for key in found if key and not key.endswith("/") and not kind.hidden.search(key)]
+        found = list(filter(kind.is_data, found)) if name.endswith("/") else _prefer(kind.is_data, found)
+        if not found:
+            hint = "; for subfolders, end it in **" if name.endswith("/") else ""
+            raise FileNotFoundError(f"no {kind.noun} matches {redact(name)}{hint}")
+        return [folder + key + signed for key in kind.in_order(found)]

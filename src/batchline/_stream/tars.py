@@ -1,21 +1,20 @@
 """A list of shards, and the stage that reads them."""
 
 import os
-from collections.abc import Mapping
 from contextlib import closing, nullcontext
 from functools import partial
-from typing import Any
 
 from batchline._io.locations import is_pipe, redact, shown
+from batchline._io.storage_options import Options, portable
 from batchline._stream.node import Flow, Node, Stage, pass_over
 from batchline._stream.run import Run
 
 
 class ShardUrls(Node):
-    def __init__(self, urls: list[str], storage_options: Mapping[str, Any] | None) -> None:
+    def __init__(self, urls: list[str], storage_options: Options) -> None:
         super().__init__()
         self.urls = urls
-        self.storage_options = None if storage_options is None else dict(storage_options)
+        self.storage_options = portable(storage_options)
         self.label = f"shards({len(urls)})"  # not their names, since data may move
 
     def length(self, run: Run) -> int:

@@ -5,37 +5,51 @@ A helper serves one request at a time over its standard streams, and ends when t
 
 import atexit
 import contextlib
+import functools
 import multiprocessing
 import os
 import pickle
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Callable, Generator
-from typing import Any
+from typing import ParamSpec, TypeVar
 
-_START = "import sys; sys.path[:] = sys.argv[1:]; from batchline._io.relay import serve; serve()"
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_START = "import sys; sys.path[:] = sys.argv[1:]; from batchline._io.fork_safe_client import serve; serve()"
 _MOST_IDLE = 4
 _idle: list["subprocess.Popen[bytes]"] = []
 _inherited: list["subprocess.Popen[bytes]"] = []
 # If this module is first imported in a worker, there is no telling what the parent did with obstore.
 _runtime_may_be_dead = "obstore" in sys.modules and multiprocessing.parent_process() is not None
 
+# A fork waits for this lock. Hold it for a step that a child must not inherit half done, such as an import.
+no_fork = threading.RLock()
+os.register_at_fork(before=no_fork.acquire, after_in_parent=no_fork.release, after_in_child=no_fork.release)
 
-def run(request: Callable[..., Generator[Any, None, None]], *arguments: Any) -> Generator[Any, None, None]:
+
+def run(
+    request: Callable[P, Generator[T, None, None]], *arguments: P.args, **named: P.kwargs
+) -> Generator[T, None, None]:
     """What `request(*arguments)` gives, from this process if that is safe."""
-    return _relayed(request, arguments) if _runtime_may_be_dead else request(*arguments)
+    call = functools.partial(request, *arguments, **named)
+    return _in_helper(call) if _runtime_may_be_dead else call()
 
 
-def _relayed(request: Callable[..., Any], arguments: tuple[Any, ...]) -> Generator[Any, None, None]:
+def _in_helper(call: Callable[[], Generator[T, None, None]]) -> Generator[T, None, None]:
     import cloudpickle
 
-    message = cloudpickle.dumps((request, arguments))
+    message = cloudpickle.dumps(call)
     try:
-        helper: Any = _idle.pop()
+        helper = _idle.pop()
     except IndexError:
         command = [sys.executable, "-c", _START, *sys.path]
         helper = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    assert helper.stdin is not None
+    assert helper.stdout is not None
     owner, kind = os.getpid(), "item"
     try:
         while kind == "item":
@@ -66,7 +80,7 @@ def serve() -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # a credential provider may print
 
-    def answer(kind: str, value: Any) -> None:
+    def answer(kind: str, value: object) -> None:
         try:
             pickle.dump((kind, bytes(value) if isinstance(value, memoryview) else value), answers)
             answers.flush()
@@ -75,8 +89,7 @@ def serve() -> None:
 
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         try:
-            request, arguments = pickle.load(sys.stdin.buffer)
-            for item in request(*arguments):
+            for item in pickle.load(sys.stdin.buffer)():
                 answer("item", item)
         except Exception as error:
             answer("error", error)
