@@ -22,7 +22,7 @@ def collate(samples: Sequence[Sample]) -> Batch:
     """Turn a list of samples into a batch.
 
     Arrays, tensors, numbers and lists of numbers are stacked. Tuples, other lists, mappings and dataclasses are
-    collated field by field and keep their type. Samplething else stays in a list. If any field is a tensor, all are.
+    collated field by field and keep their type. Anything else stays in a list. If any field is a tensor, all are.
     """
     if not len(samples):
         raise ValueError("cannot collate an empty list of samples")
@@ -50,7 +50,14 @@ def collate_at(path: Path, values: Sequence[Sample]) -> Batch:
     if fields(first) is None:
         return _leave(path, values)
     keys, columns = split(path, values)
-    return rebuild(first, keys, [collate_at((*path, key), column) for key, column in zip(keys, columns, strict=True)])
+    try:
+        batches = [collate_at((*path, key), column) for key, column in zip(keys, columns, strict=True)]
+    except ValueError as error:
+        # Lists of records that happen to be of one length come this far, and then differ in their keys or shapes.
+        if type(first) is list and all(map(_is_record, first)) and "samples" in vars(error):
+            error.args = (str(error).partition("; ")[0] + _records_advice(path),)
+        raise
+    return rebuild(first, keys, batches)
 
 
 def split(path: Path, values: Sequence[Sample]) -> tuple[Sequence[Key], list[Sequence[Sample]]]:
@@ -193,8 +200,8 @@ def _mismatch(
     expected = describe(values[0])
     other = next(i for i, value in enumerate(values) if (odd(value) if odd else describe(value) != expected))
     advice = ""
-    if quality == "length" and any(_is_record(item) for value in values for item in value):
-        advice = "; these are lists of records, so give this field batchline.PadRecords() in collate_fn"
+    if any(map(_holds_records, values)):
+        advice = _records_advice(path)
     elif quality in ("shape", "length"):
         advice = "; pad them, for example with batchline.Pad, or pass a collate_fn"
     raise sample_error(
@@ -206,6 +213,20 @@ def _mismatch(
 
 def _is_record(value: Sample) -> bool:
     return fields(value) is not None and type(value) not in (tuple, list)
+
+
+def _holds_records(value: Sample) -> bool:
+    listed = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype == object and value.ndim)
+    return bool(listed) and len(value) > 0 and all(map(_is_record, value))
+
+
+def _records_advice(path: Path) -> str:
+    cure = f"give {field_name(path)} batchline.PadRecords() in collate_fn"
+    if not path:
+        cure = "pass collate_fn=batchline.PadRecords()"
+    elif len(path) == 1 and isinstance(path[0], str):
+        cure += f", as in collate_fn={{{path[0]!r}: PadRecords()}}"
+    return f"; these are lists of records, so {cure}"
 
 
 def sample_error(message: str, places: tuple[int, ...]) -> ValueError:
