@@ -1,4 +1,4 @@
-// Padding for the usual samples: contiguous arrays that differ only in their first axis, or lists of integers.
+// Padding for the usual samples: contiguous arrays that differ only in one axis, or lists of integers.
 #include <nanobind/nanobind.h>
 
 #define NPY_NO_DEPRECATED_API NPY_1_22_API_VERSION
@@ -30,18 +30,20 @@ bool same_type(PyArrayObject* a, PyArrayObject* b) {
   return PyArray_DESCR(a) == PyArray_DESCR(b) || PyArray_EquivTypes(PyArray_DESCR(a), PyArray_DESCR(b));
 }
 
-// A batch of shape (samples, length, ...), whose rows are written one by one.
+// A batch of shape (samples, ..., length, ...). Its rows, which begin at the padded axis, are written one by one.
 class Batch {
  public:
-  Batch(nb::handle out, nb::handle fill, bool left, size_t samples) : array_(plain(out.ptr())), left_(left) {
+  Batch(nb::handle out, nb::handle fill, bool left, size_t samples, int axis = 0)
+      : axis(axis), array_(plain(out.ptr())), left_(left) {
     PyArrayObject* value = plain(fill.ptr());
-    if (!array_ || !value || !PyArray_ISWRITEABLE(array_) || PyArray_NDIM(array_) < 2 ||
+    if (!array_ || !value || !PyArray_ISWRITEABLE(array_) || axis < 0 || axis > PyArray_NDIM(array_) - 2 ||
         size_t(PyArray_DIM(array_, 0)) != samples || PyArray_SIZE(value) != 1 || !same_type(array_, value)) {
       throw std::invalid_argument("the batch or its fill value does not fit the samples");
     }
-    length = size_t(PyArray_DIM(array_, 1));
+    rows_per_sample = size_t(PyArray_MultiplyList(PyArray_DIMS(array_) + 1, axis));
+    length = size_t(PyArray_DIM(array_, axis + 1));
     const size_t item = size_t(PyArray_ITEMSIZE(array_));
-    step = item * size_t(PyArray_MultiplyList(PyArray_DIMS(array_) + 2, PyArray_NDIM(array_) - 2));
+    step = item * size_t(PyArray_MultiplyList(PyArray_DIMS(array_) + axis + 2, PyArray_NDIM(array_) - axis - 2));
     if (!item) return;
     pattern_.assign(PyArray_BYTES(value), PyArray_BYTES(value) + item);
     while (pattern_.size() < std::min<size_t>(length * step, 4096)) {
@@ -51,11 +53,12 @@ class Batch {
     }
   }
 
-  // Whether an array's entries along its first axis are those of a row.
+  // Whether an array has the batch's type, and its size on all other axes.
   bool takes(PyArrayObject* sample) const {
     const int axes = PyArray_NDIM(array_) - 1;
     return sample && PyArray_NDIM(sample) == axes && same_type(array_, sample) &&
-           PyArray_CompareLists(PyArray_DIMS(sample) + 1, PyArray_DIMS(array_) + 2, axes - 1);
+           PyArray_CompareLists(PyArray_DIMS(sample), PyArray_DIMS(array_) + 1, axis) &&
+           PyArray_CompareLists(PyArray_DIMS(sample) + axis + 1, PyArray_DIMS(array_) + axis + 2, axes - axis - 1);
   }
 
   bool takes_integers() const { return PyArray_NDIM(array_) == 2 && PyArray_TYPE(array_) == NPY_INT64; }
@@ -73,7 +76,8 @@ class Batch {
     return left_ ? start + padding : start;
   }
 
-  size_t length, step;
+  const int axis;
+  size_t rows_per_sample, length, step;
 
  private:
   PyArrayObject* array_;
@@ -94,14 +98,17 @@ void copy_rows(const Batch& batch, const std::vector<Source>& sources) {
 }
 
 // The tuple keeps the arrays alive while the GIL is released.
-bool from_arrays(nb::tuple samples, nb::handle out, nb::handle fill, bool left) {
-  const Batch batch(out, fill, left, samples.size());
+bool from_arrays(nb::tuple samples, nb::handle out, nb::handle fill, bool left, int axis) {
+  const Batch batch(out, fill, left, samples.size(), axis);
   std::vector<Source> sources;
   sources.reserve(samples.size());
   for (nb::handle sample : samples) {
     PyArrayObject* array = plain(sample.ptr());
-    if (!batch.takes(array) || size_t(PyArray_DIM(array, 0)) > batch.length) return false;
-    sources.push_back({PyArray_BYTES(array), size_t(PyArray_DIM(array, 0))});
+    if (!batch.takes(array) || size_t(PyArray_DIM(array, axis)) > batch.length) return false;
+    const size_t count = size_t(PyArray_DIM(array, axis));
+    for (size_t row = 0; row < batch.rows_per_sample; ++row) {
+      sources.push_back({PyArray_BYTES(array) + row * count * batch.step, count});
+    }
   }
   copy_rows(batch, sources);
   return true;

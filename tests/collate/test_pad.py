@@ -178,3 +178,39 @@ def test_bad_arguments_are_named(arguments, error, message):
 def test_truncating_names_a_sample_that_is_no_sequence():
     with pytest.raises(TypeError, match="cannot pad sample 1"):
         bl.Pad(length=1, truncate=True)([[1], {"a": 1, "b": 2}])
+
+
+@settings(max_examples=150)
+@given(batches(), options, st.sampled_from([np.ascontiguousarray, np.asarray, "tensor"]), st.data())
+def test_any_axis_is_padded_as_the_first_is(torch, samples, options, kind, data):
+    expected, real = by_numpy(samples, **options)
+    axis = data.draw(st.integers(-samples[0].ndim, samples[0].ndim - 1))
+    convert = (lambda array: torch.from_numpy(array.copy())) if kind == "tensor" else kind
+    moved = [convert(np.moveaxis(sample, 0, axis)) for sample in samples]
+    values, mask = bl.Pad(1, truncate=bool(options["length"]), mask=True, axis=axis, **options)(moved)
+    np.testing.assert_array_equal(np.asarray(values), np.moveaxis(expected, 1, axis + (axis >= 0)), strict=True)
+    np.testing.assert_array_equal(np.asarray(mask), real, strict=True)
+
+
+def test_the_last_axis_of_nested_and_empty_lists():
+    values, mask = bl.Pad(axis=-1, mask=True, length=2, truncate=True)([[[1], [2]], [], [[3, 4, 5], [6, 7, 8]]])
+    assert values.tolist() == [[[1, 0], [2, 0]], [[0, 0], [0, 0]], [[3, 4], [6, 7]]]
+    assert mask.tolist() == [[True, False], [False, False], [True, True]]
+    assert bl.Pad(axis=1)([[], []]).shape == (2, 0)
+
+
+def test_mistakes_with_an_axis_are_named():
+    with pytest.raises(ValueError, match=r"axis=2, but the samples have shapes like \(2, 3\)"):
+        bl.Pad(axis=2)([np.ones((2, 3))])
+    with pytest.raises(ValueError, match="differ in their number of axes"):
+        bl.Pad(axis=-1)([np.ones(3), np.ones((2, 3))])
+    with pytest.raises(ValueError, match="sample 1 of the batch has 5 entries, more than length=4"):
+        bl.Pad(axis=-1, length=4)([np.ones((9, 3)), np.ones((9, 5))])
+
+
+def test_a_mask_over_the_channels_is_pointed_out_once(caplog):
+    stereo, pad = [np.ones((2, 5)), np.ones((2, 9))], bl.Pad(mask=True)
+    bl.Pad(mask=True, axis=0)(stereo), bl.Pad()(stereo), pad([sample.T for sample in stereo])
+    assert not caplog.records
+    assert pad(stereo).mask.shape == pad(stereo).mask.shape == (2, 2)
+    assert ["Pass axis=-1" in record.getMessage() for record in caplog.records] == [True]

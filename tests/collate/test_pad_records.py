@@ -91,3 +91,63 @@ def test_a_tensor_makes_all_numbers_tensors():
 def test_mistakes_are_named(arguments, samples, error, message):
     with pytest.raises(error, match=message):
         bl.PadRecords(**arguments)(samples)
+
+
+EXAMPLES = {"box": np.zeros(4, "f4"), "score": 0.0, "name": "", "class": np.uint8(0), "crowd": False, "raw": b""}
+
+
+@pytest.mark.parametrize(
+    "records",
+    [[], [{}], [{"box": [1, 2], "score": 1, "name": "cat", "class": 7, "crowd": True, "raw": b"x"}, {"score": None}]],
+)
+def test_examples_give_every_batch_the_same_types_and_shapes(records):
+    values, _ = bl.PadRecords({"score": math.nan}, length=3, keys=EXAMPLES)([records, []])
+    assert [array.shape for array in values.values()] == [(2, 3, 4)] + [(2, 3)] * 5
+    assert "".join(array.dtype.char for array in values.values()) == "fdUB?O"
+    assert values["raw"][1, 0] == b"" and values["name"][1, 0] == "" and math.isnan(values["score"][1, 0])
+    if len(records) == 2:
+        assert [array[0].tolist()[0] for array in values.values()] == [[1, 2, 0, 0], 1, "cat", 7, True, b"x"]
+
+
+def test_an_example_decides_between_arrays_and_tensors():
+    torch = pytest.importorskip("torch")
+    pad = bl.PadRecords(keys={"box": torch.zeros(2, dtype=torch.bfloat16), "open": None})
+    assert pad([[]]).values["box"].dtype == pad([[{"box": [0.5, 2]}]]).values["box"].dtype == torch.bfloat16
+    values, _ = bl.PadRecords(keys={"box": [0.0]})([[{"box": torch.ones(3)}]])
+    np.testing.assert_array_equal(values["box"], np.ones((1, 1, 3)), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("example", "value", "message"),
+    [
+        (0, 2.5, "int64, which cannot hold 2.5"),
+        (np.uint8(0), 300, "uint8, which cannot hold 300"),
+        (np.float16(0), 1e9, "float16, which cannot hold 1000000000"),
+        (0.0, 1j, "the records hold complex128"),
+        (0.0, "x", "cannot put float and str"),
+        ([0], [[1]], "number of axes"),
+        (np.float32, 1, "example value for 'a'.* not a type"),
+    ],
+)
+def test_a_value_that_does_not_fit_its_example_is_refused(example, value, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        bl.PadRecords(keys={"a": example})([[{"a": value}]])
+
+
+@pytest.mark.parametrize(
+    "lists",
+    [
+        [[{"a": 1}], []],
+        [[], [{"a": 1}]],
+        [[{"a": 1}], None],
+        [[{"a": 1}], [{"b": 1}]],
+        [[{"a": 1}], [{"a": None}]],
+        [[{"a": [1]}], [{"a": [1, 2]}]],
+        [np.array([{"a": 1}]), np.array([{"a": 1}] * 2)],
+    ],
+)
+def test_lists_of_dicts_that_the_default_cannot_collate_name_the_cure(lists):
+    with pytest.raises(ValueError, match=r"as in collate_fn=\{'objects': PadRecords\(\)\}"):
+        next(iter(bl.DataLoader([{"objects": records} for records in lists], 2)))
+    with pytest.raises(ValueError, match=r"pass collate_fn=batchline.PadRecords\(\)"):
+        bl.collate(lists)

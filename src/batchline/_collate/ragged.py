@@ -39,9 +39,11 @@ def as_array(entries: Sequence[Sample], fill: Fill, depth: int = 0) -> Batch:
     return _objects(entries)
 
 
-def pad_rows(samples: Sequence[Sample], fill: Fill, length: int, left: bool = False, depth: int = 0) -> Batch:
-    """Sequences of at most `length` entries as one array or tensor (samples, length, largest of each other axis)."""
-    rows = [_row(sample, fill, depth) for sample in samples]
+def pad_rows(
+    samples: Sequence[Sample], fill: Fill, length: int, left: bool = False, depth: int = 0, axis: int = 0
+) -> Batch:
+    """Sequences as one array or tensor, in which their `axis` has `length` entries and each other its largest size."""
+    rows = [as_row(sample, fill, depth) for sample in samples]
     # An empty list, or `np.array([])`, says nothing of the type or the axes that its entries would have.
     nonempty = [row for row in rows if 0 not in row.shape] or [max(rows, key=lambda row: row.ndim)]
     axes = nonempty[0].ndim
@@ -50,12 +52,15 @@ def pad_rows(samples: Sequence[Sample], fill: Fill, length: int, left: bool = Fa
         message = f"cannot pad the shapes {shapes} into one array: they differ in their number of axes"
         places = tuple([*map(id, rows)].index(id(row)) for row in (nonempty[0], odd[0]))
         raise ValueError(message) if depth else sample_error(message, places)
-    inner = map(max, zip(*(row.shape[1:] for row in rows if row.ndim == axes), strict=True))
-    batch = filled((len(rows), length, *inner), nonempty, fill, any(map(is_tensor, rows)))
+    shape = list(map(max, zip(*(row.shape for row in rows if row.ndim == axes), strict=True)))
+    shape[axis] = length
+    batch = filled((len(rows), *shape), nonempty, fill, any(map(is_tensor, rows)))
     for place, row in enumerate(rows):
         if 0 not in row.shape:
-            first = slice(length - len(row), None) if left else slice(len(row))
-            batch[(place, first, *map(slice, row.shape[1:]))] = to_tensor(row) if is_tensor(batch) else row
+            real = list(map(slice, row.shape))
+            if left:
+                real[axis] = slice(length - row.shape[axis], None)
+            batch[(place, *real)] = to_tensor(row) if is_tensor(batch) else row
     return batch
 
 
@@ -92,7 +97,7 @@ def _filled_tensor(shape: tuple[int, ...], rows: Sequence[Sample], fill: Fill) -
     return torch.full(shape, value, dtype=dtype, device=tensors[0].device)
 
 
-def _row(sample: Sample, fill: Fill, depth: int) -> Sample:
+def as_row(sample: Sample, fill: Fill, depth: int = 0) -> Sample:
     if is_tensor(sample):
         return sample
     if isinstance(sample, list | tuple | range):

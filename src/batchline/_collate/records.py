@@ -8,10 +8,10 @@ import numpy as np
 from batchline._collate.fill import Fill
 from batchline._collate.pad import Padded, mask_of, too_long
 from batchline._collate.ragged import as_array, filled
-from batchline._collate.tensors import one_kind
+from batchline._collate.tensors import one_kind, to_tensor
 from batchline._collate.tree import is_tensor
 from batchline._errors import integer
-from batchline._types import Sample
+from batchline._types import Batch, Sample
 
 
 class PadRecords:
@@ -19,6 +19,7 @@ class PadRecords:
 
     The keys are all that the batch has, or `keys`. Padding, a missing key and `None` get `value`, or `""` among
     strings; `value` may be a dict with one for each key, where those left out get 0. `length` fixes the second axis.
+    If `keys` is a dict of example values, each key has its example's type, and at least its shape, in every batch.
     """
 
     _user_code = False
@@ -33,6 +34,11 @@ class PadRecords:
         self._keys = None if keys is None else sorted(keys, key=repr) if isinstance(keys, set | frozenset) else [*keys]
         if self._keys is not None and (unused := [key for key in self._fills if key not in self._keys]):
             raise ValueError(f"value names {unused}, which keys={self._keys} leaves out")
+        given = keys.items() if isinstance(keys, Mapping) else ()
+        self._examples = {key: example for key, example in given if example is not None}
+        for key, example in self._examples.items():
+            if isinstance(example, type | np.dtype) or type(example).__name__ == "dtype":
+                raise TypeError(f"keys needs an example value for {key!r}, such as np.float32(0), not a type")
 
     def __call__(self, samples: Sequence[Sample]) -> Padded:
         if not len(samples):
@@ -52,12 +58,38 @@ class PadRecords:
             present = [place for place, entry in enumerate(entries) if entry is not None]
             fill = self._fills.get(key, self._fill)
             try:
-                column = as_array([entries[place] for place in present], fill)
+                column = self._column(key, [entries[place] for place in present], fill)
                 values[key] = filled((*mask.shape, *column.shape[1:]), [column], fill, is_tensor(column))
             except (ValueError, OverflowError) as error:
                 raise type(error)(f"in the records' key {key!r}: {error}") from None
-            values[key][rows[present], slots[present]] = column
+            values[key][rows[present], slots[present]] = column[len(column) - len(present) :]
         return one_kind(Padded(values, mask))
+
+    def _column(self, key: Hashable, entries: list[Sample], fill: Fill) -> Batch:
+        """The entries as one array. The key's example comes first, so that it has a say in the shape and the gaps."""
+        if key not in self._examples:
+            return as_array(entries, fill)
+        example = self._examples[key]
+        return _converted(as_array([example, *entries], fill), as_array([example], fill))
+
+
+def _converted(column: Batch, like: Batch) -> Batch:
+    """`column` in the type of `like`. Floats may be rounded, but no other value may change."""
+    if is_tensor(like):
+        column = to_tensor(column)
+        result, rounds = column.to(like.dtype), like.is_floating_point() or like.is_complex()
+    else:
+        column = column.numpy(force=True) if is_tensor(column) else column
+        if like.dtype.kind not in "biufc" or column.dtype == like.dtype:
+            return column
+        if column.dtype.kind not in "biuf" + like.dtype.kind:
+            raise ValueError(f"the example in keys is {like.dtype}, but the records hold {column.dtype}")
+        with np.errstate(all="ignore"):
+            result, rounds = column.astype(like.dtype), like.dtype.kind in "fc"
+    changed = (abs(result) == np.inf) != (abs(column) == np.inf) if rounds else result != column
+    if changed.any():
+        raise ValueError(f"the example in keys is {like.dtype}, which cannot hold {column[changed][0].item()!r}")
+    return result
 
 
 def _records(place: int, sample: Sample) -> list[Mapping[Hashable, Sample]]:
