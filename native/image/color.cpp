@@ -137,7 +137,7 @@ void from_ycbcr_wide(const uint8_t* const* in, int count, uint8_t* out) {
 
 }  // namespace
 
-void Jpeg::read(int y, uint8_t* rgbx) {
+const uint8_t* Jpeg::read(int y, uint8_t* rgbx) {
   const int count = x_.size();
   const uint8_t* in[4] = {};
   for (int c = 0; c < frame_.count; ++c) {
@@ -160,6 +160,7 @@ void Jpeg::read(int y, uint8_t* rgbx) {
     BL_PICK(wide_, from_ycbcr_wide, from_ycbcr)(in, count, rgbx);
   }
   if (frame_.count == 4) remove_ink(in[3], colors == Colors::kCmyk ? 255 : 0, count, rgbx);
+  return rgbx;
 }
 
 }  // namespace bl::image

@@ -1,4 +1,4 @@
-// What the decoder and the resizer share.
+// What the decoder, the resizer and the kernels share.
 #pragma once
 
 #include <algorithm>
@@ -53,6 +53,9 @@ struct Span {
 // Vector loops may read and write this many elements past the end of a row, so every row buffer has them to spare.
 constexpr int kSlack = 64;
 
+// Keeps every product of a side and a small factor within an int.
+constexpr int kLongestSide = 1 << 24;
+
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
 BL_INLINE uint8_t to_byte(int value) { return uint8_t(std::clamp(value, 0, 255)); }
@@ -76,14 +79,14 @@ class Buffer {
   size_t capacity_ = 0;
 };
 
-enum Stage { kTables, kEntropy, kIdct, kColor, kResize, kStages };
+enum Stage { kTables, kEntropy, kIdct, kColor, kResize, kMove, kConvolve, kTint, kStore, kStages };
 
 // Splits the time between the stages, for the benchmark. When off it never reads the clock.
 class Stopwatch {
   using Clock = std::chrono::steady_clock;
 
  public:
-  explicit Stopwatch(bool on) : on_(on), last_(on ? Clock::now() : Clock::time_point()) {}
+  explicit Stopwatch(bool on = false) : on_(on), last_(on ? Clock::now() : Clock::time_point()) {}
   // Charges the time since the last lap to `stage`.
   void lap(Stage stage) {
     if (!on_) return;

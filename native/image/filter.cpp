@@ -16,7 +16,8 @@ double cubic(double x) {
 
 }  // namespace
 
-void Filter::build(const Axis& axis, int size, bool bicubic, bool reversed) {
+void Filter::build(const Axis& axis, bool bicubic, bool reversed) {
+  const int size = axis.size;
   const double scale = double(axis.length) / double(axis.resized), stretch = std::max(scale, 1.0);
   const double reach = axis.length == axis.resized ? 0.5 : (bicubic ? 2 : 1) * stretch;
   const int padded = ceil_div(size, 4) * 4;
@@ -27,7 +28,6 @@ void Filter::build(const Axis& axis, int size, bool bicubic, bool reversed) {
   int low = int(axis.length), high = 0, most = 0;
   for (int i = 0; i < size; ++i) {
     double center = center_of(i);
-    if (center < 0 || center > double(axis.length)) continue;
     int begin = int(std::max(center - reach + 0.5, 0.0));
     int end = int(std::min(center + reach + 0.5, double(axis.length)));
     starts[i] = begin, counts[i] = end - begin;
@@ -42,7 +42,6 @@ void Filter::build(const Axis& axis, int size, bool bicubic, bool reversed) {
   sums_.resize(taps);
   const double shrink = 1 / stretch;
   for (int i = 0; i < size; ++i) {
-    if (!counts[i]) continue;
     double first = starts[i] + 0.5 - center_of(i), total = 0;
     for (int t = 0; t < counts[i]; ++t) {
       double x = (first + t) * shrink;

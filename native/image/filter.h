@@ -8,15 +8,16 @@
 namespace bl::image {
 
 // The source pixels from `start`, `length` of them, are resized to `resized`. The output is a window on that result
-// which begins at `offset`, and is black where it sticks out.
+// of `size` pixels from `offset`, and may be flipped.
 struct Axis {
   int64_t start, length, resized, offset;
+  int size;
+  bool flipped;
 };
 
 // Output i is the sum of weights(i)[t] * source[span.begin + starts[i] + t] over t < counts[i], over 2**shift.
 struct Filter {
-  // The window, of `size` pixels, must overlap the resized image.
-  void build(const Axis& axis, int size, bool bicubic, bool reversed);
+  void build(const Axis& axis, bool bicubic, bool reversed);
   const int16_t* weights(int i) const { return weights_.data() + size_t(i) * taps; }
 
   Span span;  // the source pixels that are used

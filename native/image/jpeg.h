@@ -34,7 +34,7 @@ class Jpeg final : public Rows {
 
   // `markers` has been opened; x and y lie in the image and are not empty.
   void decode(Markers& markers, Span x, Span y);
-  void read(int y, uint8_t* rgbx) override;  // color.cpp
+  const uint8_t* read(int y, uint8_t* rgbx) override;  // color.cpp
 
  private:
   void plan_planes();

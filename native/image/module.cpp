@@ -7,7 +7,7 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
-#include "jpeg.h"
+#include "chain.h"
 #include "nogil.h"
 
 namespace nb = nanobind;
@@ -17,87 +17,102 @@ namespace bl::image {
 
 namespace {
 
-using Pixels = nb::ndarray<const uint8_t, nb::shape<-1, -1, 3>, nb::device::cpu>;
-using Batch = nb::ndarray<uint8_t, nb::ndim<4>, nb::c_contig, nb::device::cpu>;
-using AxisTuple = std::array<int64_t, 4>;
-using Job = std::tuple<std::variant<nb::bytes, Pixels>, AxisTuple, AxisTuple, bool>;
+using Source = nb::ndarray<const uint8_t, nb::ndim<3>, nb::device::cpu>;
+using Table = nb::ndarray<nb::ro, nb::shape<-1, 256>, nb::c_contig, nb::device::cpu>;
+using Target = nb::ndarray<nb::ndim<3>, nb::device::cpu>;
+using JobTuple = std::tuple<std::variant<nb::bytes, Source>, nb::list, nb::object, Target>;
 
-// Keeps every product of a side and a small factor within an int.
-constexpr int64_t kLongestSide = 1 << 24;
+// A thread keeps its scratch memory for the next call, unless an image had more pixels than this.
+constexpr size_t kMostKept = 1 << 22;
 
-class PixelRows final : public Rows {
- public:
-  PixelRows(const Pixels& pixels, Span x) : pixels_(pixels), x_(x) {}
+template <typename Array>
+Pixels pixels_of(const Array& array) {
+  if (!array.size() || std::max(array.shape(0), array.shape(1)) > kLongestSide || array.shape(2) > kMostChannels) {
+    throw std::invalid_argument("an image must be height × width × channels, and not empty");
+  }
+  const ptrdiff_t size = array.itemsize();
+  auto* data = static_cast<uint8_t*>(const_cast<void*>(static_cast<const void*>(array.data())));
+  return {data, int(array.shape(0)), int(array.shape(1)), int(array.shape(2)),
+          array.stride(0) * size, array.stride(1) * size, array.stride(2) * size};
+}
 
-  void read(int y, uint8_t* __restrict rgbx) override {
-    const int64_t step = pixels_.stride(1), channel = pixels_.stride(2), count = x_.size();
-    const uint8_t* in = pixels_.data() + y * pixels_.stride(0) + x_.begin * step;
-    int64_t i = 0;
-    if (step == 3 && channel == 1) {
-      for (; i < count - 1; ++i) std::memcpy(rgbx + 4 * i, in + 3 * i, 4);
-    }
-    for (; i < count; ++i) {
-      for (int c = 0; c < 3; ++c) rgbx[4 * i + c] = in[i * step + c * channel];
+Op op_of(nb::handle handle) {
+  const auto items = nb::cast<nb::tuple>(handle);
+  Op op{};
+  const int code = items.size() && items.size() <= op.numbers.size() + 1 ? nb::cast<int>(items[0]) : -1;
+  if (code < 0 || code >= kCodes) throw std::invalid_argument("there is no such operation");
+  op.code = Code(code);
+  for (size_t i = 1; i < items.size(); ++i) {
+    if (nb::isinstance<nb::bytes>(items[i])) {
+      const auto fill = nb::borrow<nb::bytes>(items[i]);
+      std::memcpy(op.fill.data(), fill.data(), std::min(fill.size(), op.fill.size()));
+    } else {
+      op.numbers[i - 1] = nb::cast<double>(items[i]);
     }
   }
+  return op;
+}
 
- private:
-  const Pixels& pixels_;
-  const Span x_;
-};
-
-Markers markers_of(const nb::bytes& data) { return {static_cast<const uint8_t*>(data.data()), data.size()}; }
-
-Axis checked(const AxisTuple& numbers, int64_t extent, int size) {
-  auto [start, length, resized, offset] = numbers;
-  bool inside = extent <= kLongestSide && start >= 0 && length >= 1 && length <= extent - start;
-  bool overlaps = resized >= 1 && resized <= kLongestSide * kLongestSide && offset > -size && offset < resized;
-  if (!inside || !overlaps) throw std::invalid_argument("the crop does not lie in the image");
-  return {start, length, resized, offset};
+// `ops` has room for the job's, so pointers into it stay valid.
+Job job_of(const JobTuple& given, std::vector<Op>& ops) {
+  const auto& [source, steps, table, out] = given;
+  Job job{};
+  if (auto* data = std::get_if<nb::bytes>(&source)) {
+    job.jpeg = static_cast<const uint8_t*>(data->data()), job.jpeg_size = data->size();
+  } else {
+    job.pixels = pixels_of(std::get<Source>(source));
+  }
+  for (nb::handle step : steps) {
+    if (ops.size() == ops.capacity()) throw std::invalid_argument("the operations changed while they were read");
+    ops.push_back(op_of(step)), ++job.count;
+  }
+  job.ops = ops.data() + ops.size() - job.count;
+  if (!job.count || job.ops[0].code != kResample) throw std::invalid_argument("the first operation must resample");
+  job.out = pixels_of(out), job.item_size = int(out.itemsize());
+  bool fits = job.item_size == 1;
+  if (!table.is_none()) {
+    const auto items = nb::cast<Table>(table, false);
+    fits = items.shape(0) == out.shape(2) && items.itemsize() == out.itemsize();
+    job.table = items.data();
+  }
+  if (!fits || 8 % job.item_size) throw std::invalid_argument("the output does not have the table's type and channels");
+  return job;
 }
 
 std::optional<std::pair<int, int>> jpeg_size(const nb::bytes& data) {
-  Markers markers = markers_of(data);
+  Markers markers(static_cast<const uint8_t*>(data.data()), data.size());
   if (!markers.open()) return std::nullopt;
   return std::pair(markers.frame.height, markers.frame.width);
 }
 
-std::array<double, kStages> render(const std::vector<Job>& jobs, Batch out, bool bicubic, bool channels_first,
-                                   bool portable, bool timed) {
-  const size_t height = out.shape(channels_first ? 2 : 1), width = out.shape(channels_first ? 3 : 2);
-  if (out.shape(0) != jobs.size() || out.shape(channels_first ? 1 : 3) != 3 || !height || !width ||
-      std::max(height, width) > kLongestSide) {
-    throw std::invalid_argument("the output must have one RGB image for each job");
-  }
-  const Format format{int(width), int(height), bicubic, channels_first};
-  std::vector<std::optional<Markers>> files;
-  for (const Job& job : jobs) {
-    auto* data = std::get_if<nb::bytes>(&std::get<0>(job));
-    files.push_back(data ? std::optional(markers_of(*data)) : std::nullopt);
-  }
+std::array<double, kStages> render(const std::vector<JobTuple>& given, bool portable, bool timed) {
+  size_t count = 0;
+  for (const JobTuple& job : given) count += std::get<1>(job).size();
+  std::vector<Op> ops;
+  ops.reserve(count);
+  std::vector<Job> jobs;
+  jobs.reserve(given.size());
+  for (const JobTuple& job : given) jobs.push_back(job_of(job, ops));
 
   NoGil released;
   const bool wide = has_wide() && !portable;
-  Stopwatch watch(timed);
-  Resizer resizer(format, wide, watch);
-  auto jpeg = std::make_unique<Jpeg>(wide, watch);
-  for (size_t i = 0; i < jobs.size(); ++i) {
-    const auto& [source, y, x, flip] = jobs[i];
-    uint8_t* target = out.data() + i * height * width * 3;
-    if (auto& file = files[i]) {
-      if (!file->open()) throw std::invalid_argument("this is not a JPEG that the decoder takes");
-      watch.lap(kTables);
-      resizer.plan(checked(x, file->frame.width, format.width), checked(y, file->frame.height, format.height), flip);
-      jpeg->decode(*file, resizer.columns(), resizer.rows());
-      resizer.run(*jpeg, target);
-    } else {
-      const Pixels& pixels = std::get<Pixels>(source);
-      resizer.plan(checked(x, pixels.shape(1), format.width), checked(y, pixels.shape(0), format.height), flip);
-      PixelRows rows(pixels, resizer.columns());
-      resizer.run(rows, target);
-    }
+  thread_local std::unique_ptr<Chain> kept[2];
+  auto chain = kept[wide] ? std::move(kept[wide]) : std::make_unique<Chain>(wide);
+  chain->watch = Stopwatch(timed);
+  chain->run(jobs.data(), jobs.data() + jobs.size());
+  const auto seconds = chain->watch.seconds;
+  if (chain->largest() <= kMostKept) kept[wide] = std::move(chain);
+  return seconds;
+}
+
+template <typename Item>
+void mix(nb::ndarray<const Item, nb::ndim<2>, nb::c_contig, nb::device::cpu> in, float share,
+         nb::ndarray<Item, nb::ndim<2>, nb::c_contig, nb::device::cpu> out) {
+  if (in.shape(0) != out.shape(0) || in.shape(1) != out.shape(1) || !(0 <= share && share <= 1)) {
+    throw std::invalid_argument("the output must be like the input, and the share in 0 … 1");
   }
-  return watch.seconds;
+  NoGil released;
+  mix_rows(in.data(), in.shape(0), in.shape(1), share, out.data(), has_wide());
 }
 
 }  // namespace
@@ -108,6 +123,11 @@ NB_MODULE(image, m) {
   using namespace bl::image;
   nb::exception<Damaged>(m, "Damaged", PyExc_ValueError);
   m.def("jpeg_size", &jpeg_size, "data"_a);
-  m.def("render", &render, "jobs"_a, "out"_a.noconvert(), nb::kw_only(), "bicubic"_a = false,
-        "channels_first"_a = false, "portable"_a = false, "timed"_a = false);
+  m.def("render", &render, "jobs"_a.noconvert(), nb::kw_only(), "portable"_a = false, "timed"_a = false);
+  m.def("mix_rows", &mix<float>, "rows"_a.noconvert(), "share"_a, "out"_a.noconvert());
+  m.def("mix_rows", &mix<uint8_t>, "rows"_a.noconvert(), "share"_a, "out"_a.noconvert());
+  const char* names[] = {"RESAMPLE",   "PAD",      "WARP",      "BLUR",     "SHARPEN",      "SATURATE", "HUE",
+                         "BRIGHTNESS", "CONTRAST", "POSTERIZE", "SOLARIZE", "AUTOCONTRAST", "EQUALIZE"};
+  static_assert(std::size(names) == kCodes);
+  for (int code = 0; code < kCodes; ++code) m.attr(names[code]) = code;
 }

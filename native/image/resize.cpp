@@ -36,10 +36,6 @@ BL_INLINE void separate(const uint8_t* rgb, int count, uint8_t* __restrict red, 
   for (int i = 0; i < count; ++i) red[i] = rgb[3 * i], green[i] = rgb[3 * i + 1], blue[i] = rgb[3 * i + 2];
 }
 
-void to_planes(const uint8_t* rgb, int count, uint8_t* out, size_t plane) {
-  separate(rgb, count, out, out + plane, out + 2 * plane);
-}
-
 #if defined(__x86_64__)
 
 BL_WIDE BL_INLINE __m256i two_weights(const int16_t* weights) {
@@ -167,48 +163,42 @@ void down_wide(const uint8_t* const* rows, const int16_t* weights, int count, in
 
 #endif
 
-#ifdef BL_WIDE
-BL_WIDE void to_planes_wide(const uint8_t* rgb, int count, uint8_t* out, size_t plane) {
-  separate(rgb, count, out, out + plane, out + 2 * plane);
-}
-#endif
-
 }  // namespace
 
-void Resizer::plan(const Axis& x, const Axis& y, bool flip) {
-  x_.build(x, format_.width, format_.bicubic, flip);
-  y_.build(y, format_.height, format_.bicubic, false);
+void Resizer::plan(const Axis& y, const Axis& x, bool bicubic) {
+  x_.build(x, bicubic, x.flipped);
+  y_.build(y, bicubic, false);
+  upside_down_ = y.flipped;
   watch_.lap(kResize);
 }
 
 // Source rows are resized across, two at a time, into a ring that holds just what the next output row needs.
-void Resizer::run(Rows& source, uint8_t* out) {
-  const int width = format_.width, size = 3 * width;
+void Resizer::run(Rows& source, const Pixels& out) {
+  const int width = out.width, size = 3 * width;
   const size_t in_stride = 4 * (size_t(x_.span.size()) + x_.taps + kSlack), ring_stride = size + kSlack;
   int slots = 2;
   while (slots < y_.taps + 2) slots *= 2;
-  uint8_t* in[2] = {source_.zeroed(2 * in_stride), source_.data() + in_stride};
+  uint8_t* room[2] = {source_.zeroed(2 * in_stride), source_.data() + in_stride};
   uint8_t* ring = ring_.zeroed(slots * ring_stride);
   uint8_t* line = line_.uninitialised(size);
   const uint8_t** window = window_.uninitialised(y_.taps);
   auto slot = [&](int row) { return ring + (row & (slots - 1)) * ring_stride; };
 
-  for (int y = 0, ready = 0; y < format_.height; ++y) {
+  for (int y = 0, ready = 0; y < out.height; ++y) {
     for (; ready < y_.starts[y] + y_.counts[y]; ready += 2) {
       watch_.lap(kResize);
-      source.read(y_.span.begin + ready, in[0]);
-      if (ready + 1 < y_.span.size()) source.read(y_.span.begin + ready + 1, in[1]);
+      const uint8_t* in[2] = {source.read(y_.span.begin + ready, room[0]), room[1]};
+      if (ready + 1 < y_.span.size()) in[1] = source.read(y_.span.begin + ready + 1, room[1]);
       watch_.lap(kColor);
       uint8_t* resized[2] = {slot(ready), slot(ready + 1)};
       BL_PICK(wide_, across_wide, across)(x_, in, resized);
     }
     const int count = ceil_div(y_.counts[y], 2) * 2;
     for (int t = 0; t < count; ++t) window[t] = slot(y_.starts[y] + t);
-    uint8_t* target = format_.channels_first ? line : out + size_t(y) * size;
-    BL_PICK(wide_, down_wide, down)(window, y_.weights(y), count, y_.shift, size, target);
-    if (format_.channels_first) {
-      BL_PICK(wide_, to_planes_wide, to_planes)(line, width, out + size_t(y) * width, size_t(width) * format_.height);
-    }
+    const int row = upside_down_ ? out.height - 1 - y : y;
+    const bool planar = out.column == 1;
+    BL_PICK(wide_, down_wide, down)(window, y_.weights(y), count, y_.shift, size, planar ? line : out.line(0, row));
+    if (planar) vectorised<separate>(wide_, line, width, out.line(0, row), out.line(1, row), out.line(2, row));
   }
   watch_.lap(kResize);
 }

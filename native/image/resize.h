@@ -2,40 +2,37 @@
 #pragma once
 
 #include "filter.h"
+#include "pixels.h"
 
 namespace bl::image {
 
 // Where the source's pixels come from.
 class Rows {
  public:
-  // Writes the wanted columns of row y, four bytes a pixel. There is room for kSlack pixels more.
-  virtual void read(int y, uint8_t* rgbx) = 0;
+  // The wanted columns of row y, four bytes a pixel. They may be written to `rgbx`, which has room for kSlack more.
+  virtual const uint8_t* read(int y, uint8_t* rgbx) = 0;
 
  protected:
   ~Rows() = default;
 };
 
-struct Format {
-  int width, height;
-  bool bicubic, channels_first;
-};
-
 class Resizer {
  public:
-  Resizer(Format format, bool wide, Stopwatch& watch) : format_(format), wide_(wide), watch_(watch) {}
+  Resizer(bool wide, Stopwatch& watch) : wide_(wide), watch_(watch) {}
 
-  void plan(const Axis& x, const Axis& y, bool flip);
+  void plan(const Axis& y, const Axis& x, bool bicubic);
   // The source pixels that the plan needs.
   Span columns() const { return x_.span; }
   Span rows() const { return y_.span; }
-  // Writes width * height * 3 bytes.
-  void run(Rows& source, uint8_t* out);
+  // `out` has the planned size and three channels.
+  void run(Rows& source, const Pixels& out);
+  static bool can_write(const Pixels& out) { return out.column == 1 || (out.column == 3 && out.channel == 1); }
 
  private:
-  const Format format_;
   const bool wide_;
   Stopwatch& watch_;
   Filter x_, y_;
+  bool upside_down_ = false;
   Buffer<uint8_t> source_, ring_, line_;
   Buffer<const uint8_t*> window_;
 };

@@ -7,7 +7,8 @@ import struct
 import numpy as np
 from PIL import Image
 
-from batchline._native.image import render
+from batchline import vision
+from batchline._native.image import RESAMPLE, render
 
 
 def photo(height, width, seed=0):
@@ -26,15 +27,31 @@ def encode(image, kind="JPEG", **options):
     return file.getvalue()
 
 
+def opened(data):
+    return Image.open(io.BytesIO(data))
+
+
 def decode(data):
-    return Image.open(io.BytesIO(data)).convert("RGB")
+    return opened(data).convert("RGB")
+
+
+def operation(name, amount, **options):
+    """One of the policies' operations, as a step that always takes it."""
+    policy = vision.TrivialAugmentWide(**options)
+    policy._change = lambda plan: policy._operate(plan, name, amount)
+    return policy
+
+
+def resample(y, x, interpolation=0, flip=False):
+    """The native operation that takes (start, length, size) along each axis: those pixels, resized to that size."""
+    return RESAMPLE, interpolation, *y, 0, y[2], False, *x, 0, x[2], flip
 
 
 def region(source, top, left, height, width, **options):
     """A part of an image from the native code, at its own size."""
-    out = np.empty((1, height, width, 3), np.uint8)
-    render([(source, (top, height, height, 0), (left, width, width, 0), False)], out, **options)
-    return out[0]
+    out = np.empty((height, width, 3), np.uint8)
+    render([(source, [resample((top, height, height), (left, width, width))], None, out)], **options)
+    return out
 
 
 def distance(a, b):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pictures import decode, distance, encode, photo
+from pictures import decode, distance, encode, photo, resample
 from PIL import Image
 
 import batchline as bl
@@ -36,12 +36,12 @@ def assert_resized(found, image, size, interpolation="bilinear", box=None):
 @given(*[st.integers(1, 100)] * 4, st.sampled_from(list(FILTERS)), st.booleans(), st.booleans())
 def test_resizing_matches_pillow_on_any_cpu(height, width, rows, columns, interpolation, flip, channels_first):
     pixels = np.asarray(photo(height, width))
-    job = (pixels, (0, height, rows, 0), (0, width, columns, 0), flip)
-    fast, plain = np.empty((2, 1, *((3, rows, columns) if channels_first else (rows, columns, 3))), np.uint8)
-    for out in (fast, plain):
-        render([job], out, bicubic=interpolation == "bicubic", channels_first=channels_first, portable=out is plain)
-    assert np.array_equal(fast, plain)
-    found = fast[0].transpose(1, 2, 0) if channels_first else fast[0]
+    ops = [resample((0, height, rows), (0, width, columns), list(FILTERS).index(interpolation), flip)]
+    both = np.empty((2, *((3, rows, columns) if channels_first else (rows, columns, 3))), np.uint8)
+    found, plain = both.transpose(0, 2, 3, 1) if channels_first else both
+    for out in (found, plain):
+        render([(pixels, ops, None, out)], portable=out is plain)
+    assert np.array_equal(found, plain)
     assert_resized(found[:, ::-1] if flip else found, Image.fromarray(pixels), (columns, rows), interpolation)
 
 
@@ -182,11 +182,12 @@ def test_planned_samples_collate_to_the_same_batch(output):
 
 def test_python_runs_while_a_batch_is_rendered():
     out = np.zeros((300, 4, 4, 3), np.uint8)
-    jobs = [(encode(Image.new("L", (1000, 1000), 255)), (0, 1000, 4, 0), (0, 1000, 4, 0), False)] * len(out)
+    data = encode(Image.new("L", (1000, 1000), 255))
+    jobs = [(data, [resample((0, 1000, 4), (0, 1000, 4))], None, row) for row in out]
 
     def seen_midway():
         out[:] = seen = 0
-        thread = threading.Thread(target=render, args=(jobs, out))
+        thread = threading.Thread(target=render, args=(jobs,))
         thread.start()
         while thread.is_alive() and not seen:
             seen = out[0, 0, 0, 0] and not out[-1, 0, 0, 0]

@@ -85,3 +85,51 @@ def test_torchvisions_arguments_are_refused_with_the_cure(tmp_path):
             bl.ImageFolder(tmp_path, *arguments, **options)
     with pytest.raises(TypeError, match="no argument 'colour'"):
         bl.ImageFolder(tmp_path, colour=1)
+
+
+def test_a_flat_folder_gives_the_files_alone(tmp_path):
+    folder = bl.ImageFolder(make(tmp_path, "b.jpg", "a.png", "more/c.jpg", "notes.txt"), classes=False)
+    assert list(folder) == [b"a.png", b"b.jpg", b"more/c.jpg"]
+    assert (folder.classes, folder.targets.tolist()) == ([], [])
+    with pytest.raises(bl.EmptyError, match="holds no file"):
+        bl.ImageFolder(make(tmp_path / "empty", "a.txt"), classes=False)
+
+
+@pytest.mark.parametrize("masks", ["masks", "images/masks"])
+def test_masks_pair_with_their_images_by_name(tmp_path, masks):
+    make(tmp_path, "images/cat/a.1.jpg", "images/cat/a.jpg", "images/dog/a.JPG")
+    make(tmp_path / masks, "cat/a.1.png", "cat/a.png", "dog/a.gif")
+    expected = [
+        (b"images/cat/a.1.jpg", b"cat/a.1.png", 0),
+        (b"images/cat/a.jpg", b"cat/a.png", 0),
+        (b"images/dog/a.JPG", b"dog/a.gif", 1),
+    ]
+    assert list(bl.ImageFolder(tmp_path / "images", masks=tmp_path / masks)) == expected
+    flat = bl.ImageFolder(tmp_path / "images", masks=tmp_path / masks, classes=False)
+    assert list(pickle.loads(pickle.dumps(flat))) == [sample[:2] for sample in expected]
+
+
+@pytest.mark.parametrize("classes", [False, True])
+def test_a_file_without_its_partner_is_that_samples_error(tmp_path, classes):
+    make(tmp_path, "x/cat/a.jpg", "x/cat/b.jpg", "y/cat/a.png", "y/cat/c.png")
+    with pytest.warns(UserWarning, match="no mask or no image.*'cat/b.jpg', 'cat/c.png'"):
+        folder = bl.ImageFolder(tmp_path / "x", masks=tmp_path / "y", classes=classes)
+    with pytest.raises(FileNotFoundError, match=r"x/cat/b\.jpg has no mask"):
+        folder[1]
+    with pytest.raises(FileNotFoundError, match=r"y/cat/c\.png has no image"):
+        folder[2]
+    loader = bl.DataLoader(folder, 3, on_error="skip")
+    assert [batch[1] for batch in loader] == [[b"y/cat/a.png"]]
+    assert loader.stats().errors == 2
+
+
+def test_masks_that_cannot_be_paired_are_refused_at_once(tmp_path):
+    make(tmp_path, "x/a.jpg", "suffixed/a_mask.png", "twice/a.png", "twice/a.bmp")
+    for masks, error, message in [
+        ("suffixed", bl.EmptyError, r"would be a\.png, but the masks are 'a_mask\.png'"),
+        ("twice", bl.FormatError, r"a\.bmp and a\.png .* the same image"),
+        ("x", ValueError, "a folder of their own"),
+        ("missing", FileNotFoundError, "missing"),
+    ]:
+        with pytest.raises(error, match=message):
+            bl.ImageFolder(tmp_path / "x", masks=tmp_path / masks, classes=False)

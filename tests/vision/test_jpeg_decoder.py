@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pictures import decode, encode, photo, region, segment, synthetic_jpeg
+from pictures import decode, encode, photo, region, resample, segment, synthetic_jpeg
 
-from batchline._native.image import jpeg_size, render
+from batchline._native.image import RESAMPLE, jpeg_size, render
 
 
 def assert_regions_match(data, seed=0, reference=None):
@@ -115,16 +115,16 @@ def test_one_decoder_serves_unlike_images_in_turn():
         for progressive in (True, False)
     ]
     out = np.empty((len(files), 20, 20, 3), np.uint8)
-    render([(data, (9, 20, 20, 0), (17, 20, 20, 0), False) for data in files], out)
+    render([(data, [resample((9, 20, 20), (17, 20, 20))], None, row) for data, row in zip(files, out, strict=True)])
     assert np.array_equal(out, [np.asarray(decode(data))[9:29, 17:37] for data in files])
 
 
 @pytest.mark.parametrize("axis", [(-1, 4, 4, 0), (5, 4, 4, 0), (0, 0, 4, 0), (0, 4, 0, 0), (0, 4, 4, 4), (0, 4, 4, -4)])
 def test_the_native_call_checks_its_bounds(axis):
-    out, good = np.empty((1, 4, 4, 3), np.uint8), (0, 4, 4, 0)
+    out, good = np.empty((4, 4, 3), np.uint8), (0, 4, 4, 0)
     for source in (encode(photo(8, 8)), np.zeros((8, 8, 3), np.uint8)):
-        for axes in [(axis, good), (good, axis)]:
-            with pytest.raises(ValueError, match="does not lie in the image"):
-                render([(source, *axes, False)], out)
-        with pytest.raises(ValueError, match="one RGB image for each job"):
-            render([(source, good, good, False)] * 2, out)
+        for y, x in [(axis, good), (good, axis)]:
+            with pytest.raises(ValueError, match=r"does not lie in the image|out of range"):
+                render([(source, [(RESAMPLE, 0, *y, 4, False, *x, 4, False)], None, out)])
+        with pytest.raises(ValueError, match="does not have the result's shape"):
+            render([(source, [resample((0, 4, 4), (0, 4, 5))], None, out)])

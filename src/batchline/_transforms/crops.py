@@ -1,106 +1,44 @@
-"""The image transforms."""
+"""The two crops: a decode, a crop, a resize and a flip in one step."""
 
-import math
-import numbers
 from collections.abc import Sequence
-from typing import NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
 
 from batchline._context.running import draw_key
-from batchline._errors import choice, integer, require
-from batchline._native.core import empty
-from batchline._native.image import Damaged, render
+from batchline._errors import choice, require
 from batchline._transforms import geometry
-from batchline._transforms.geometry import Axis
-from batchline._transforms.inputs import damaged_jpeg, picture, pillow
-from batchline._transforms.protocol import BatchTransform, planning
-from batchline._types import Batch, Sample
-
-_LARGEST_SIZE = 2**16
-
-
-class _Job(NamedTuple):
-    source: bytes | NDArray[np.uint8]
-    y: Axis
-    x: Axis
-    flip: bool
+from batchline._transforms.arguments import bounds, mode_name, positive_bounds, sides, size_or_sides
+from batchline._transforms.moves import INTERPOLATIONS
+from batchline._transforms.sample_plan import Roles, SamplePlan
+from batchline._transforms.steps import Step
+from batchline._types import Sample
 
 
-class _Crop(BatchTransform[_Job | NDArray[np.uint8]]):
-    """Decodes, crops and resizes an image. A subclass says which part."""
+class _Crop(Step):
+    """Gives RGB bytes in the form that `output` names. A subclass says which part."""
 
-    _user_code = False
+    _exif = False  # for a crop that was pickled before there was such an argument
 
-    def __init__(self, size: int | Sequence[int], interpolation: str, output: str) -> None:
-        self.size = _sides("size", size)
-        # torchvision's InterpolationMode has these names as its values.
-        interpolation = getattr(interpolation, "value", interpolation)
-        self.interpolation = choice("interpolation", interpolation, "bilinear", "bicubic")
+    def __init__(self, size: int | Sequence[int], interpolation: str, output: str, exif: bool) -> None:
+        self.size = sides("size", size)
+        self.interpolation = choice("interpolation", mode_name(interpolation), "bilinear", "bicubic")
         self.output = choice("output", output, "numpy", "torch", "pil")
-        # A missing package should stop the program here, not count as a bad sample later.
-        pillow()
+        self._exif = choice("exif", exif, False, True)
+        super().__init__()
         if output == "torch":
             require("torch", "torch")
 
-    def __call__(self, image: Sample) -> Sample:
-        return self._wrap(self._render_one(self._job(image)))
-
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
+        return super().__repr__()[:-1] + (", exif=True)" if self._exif else ")")
 
-    def _plan(self, image: Sample) -> _Job | NDArray[np.uint8]:
-        job = self._job(image)
-        # Pixels are cropped at once: they may be large, and their owner may change them.
-        return job if isinstance(job.source, bytes) else self._render_one(job)
+    def _apply(self, value: Sample, roles: Roles) -> Sample:
+        return super()._apply(value, roles._replace(exif=True) if self._exif else roles)
 
-    def _run(self, plans: Sequence[_Job | NDArray[np.uint8]]) -> Batch:
-        batch = empty((len(plans), *self._shape), np.uint8)
-        # Each run of JPEGs is one native call, so a batch of them gives up the GIL just once.
-        jobs: list[_Job] = []
-        for place, plan in enumerate(plans):
-            if isinstance(plan, _Job):
-                jobs.append(plan)
-                continue
-            batch[place] = plan
-            if jobs:
-                self._render(jobs, batch[place - len(jobs) : place])
-                jobs = []
-        if jobs:
-            self._render(jobs, batch[-len(jobs) :])
-        return [self._wrap(pixels.copy()) for pixels in batch] if self.output == "pil" else self._wrap(batch)
+    def _change(self, plan: SamplePlan) -> None:
+        plan.image.to_rgb()
+        plan.image.output = self.output
+        self._move(plan, INTERPOLATIONS.index(str(self.interpolation)))
 
-    def _defer(self, image: Sample) -> Sample:
-        """Until the command calls `planning`."""
-        return planning(self)(image)
-
-    def _place(self, height: int, width: int) -> tuple[Axis, Axis, bool]:
+    def _move(self, plan: SamplePlan, interpolation: int) -> None:
         raise NotImplementedError
-
-    def _job(self, image: Sample) -> _Job:
-        source, height, width = picture(image)
-        return _Job(source, *self._place(height, width))
-
-    @property
-    def _shape(self) -> tuple[int, ...]:
-        return (3, *self.size) if self.output == "torch" else (*self.size, 3)
-
-    def _render(self, jobs: list[_Job], out: NDArray[np.uint8]) -> None:
-        try:
-            render(jobs, out, bicubic=self.interpolation == "bicubic", channels_first=self.output == "torch")
-        except Damaged as error:
-            raise damaged_jpeg(error) from None
-
-    def _render_one(self, job: _Job) -> NDArray[np.uint8]:
-        pixels = np.empty(self._shape, np.uint8)
-        self._render([job], pixels[None])
-        return pixels
-
-    def _wrap(self, pixels: NDArray[np.uint8]) -> Sample:
-        if self.output == "torch":
-            return require("torch", "torch").from_numpy(pixels)
-        return pillow().fromarray(pixels) if self.output == "pil" else pixels
 
 
 class RandomResizedCrop(_Crop):
@@ -108,8 +46,10 @@ class RandomResizedCrop(_Crop):
 
     `scale` bounds the part's share of the area and `ratio` its width over its height, as in torchvision. With `flip`,
     half of the results are mirrored. It takes encoded bytes or pixels. `output` is "numpy" (RGB `uint8`, height ×
-    width × 3), "torch" (channels first) or "pil".
+    width × 3), "torch" (channels first) or "pil". `exif` turns the image upright first.
     """
+
+    _moves_at_random = True
 
     def __init__(
         self,
@@ -120,19 +60,19 @@ class RandomResizedCrop(_Crop):
         flip: bool = False,
         interpolation: str = "bilinear",
         output: str = "numpy",
+        exif: bool = False,
     ) -> None:
-        super().__init__(size, interpolation, output)
-        self.scale = _bounds("scale", scale)
-        self.ratio = _bounds("ratio", ratio)
-        if not self.ratio[0]:
-            raise ValueError(f"ratio must be above 0, not {ratio!r}")
+        super().__init__(size, interpolation, output, exif)
+        self.scale = bounds("scale", scale)
+        self.ratio = positive_bounds("ratio", ratio)
         self.flip = bool(choice("flip", flip, False, True))
 
-    def _place(self, height: int, width: int) -> tuple[Axis, Axis, bool]:
+    def _move(self, plan: SamplePlan, interpolation: int) -> None:
         key = draw_key()
-        box = geometry.random_box(key, height, width, self.scale, self.ratio)
-        flip = self.flip and geometry.coin(key)
-        return Axis(box.top, box.height, self.size[0]), Axis(box.left, box.width, self.size[1]), flip
+        plan.crop(geometry.random_box(key, *plan.image.size, self.scale, self.ratio))
+        plan.resize(*self.size, interpolation)
+        if self.flip and geometry.coin(key):
+            plan.flip(vertically=False)
 
 
 class CenterCrop(_Crop):
@@ -140,7 +80,7 @@ class CenterCrop(_Crop):
 
     `resize` first scales the shorter side to that number, or the image to that (height, width), as torchvision's
     `Resize` does. It takes encoded bytes or pixels. `output` is "numpy" (RGB `uint8`, height × width × 3), "torch"
-    (channels first) or "pil".
+    (channels first) or "pil". `exif` turns the image upright first.
     """
 
     def __init__(
@@ -150,36 +90,14 @@ class CenterCrop(_Crop):
         *,
         interpolation: str = "bilinear",
         output: str = "numpy",
+        exif: bool = False,
     ) -> None:
-        super().__init__(size, interpolation, output)
-        self.resize = None if resize is None else _size("resize", resize)
+        super().__init__(size, interpolation, output, exif)
+        self.resize = None if resize is None else size_or_sides("resize", resize)
 
-    def _place(self, height: int, width: int) -> tuple[Axis, Axis, bool]:
+    def _move(self, plan: SamplePlan, interpolation: int) -> None:
         if isinstance(self.resize, int):
-            resized = geometry.fit_shorter_side(height, width, self.resize)
-        else:
-            resized = self.resize or (height, width)
-        y, x = map(geometry.centered, (height, width), resized, self.size)
-        return y, x, False
-
-
-def _size(name: str, value: object) -> int | tuple[int, int]:
-    listed = value if isinstance(value, tuple | list) else [value]
-    if len(listed) not in (1, 2):
-        raise ValueError(f"{name} must be one number or (height, width), not {value!r}")
-    first, *rest = (integer(name, side, 1, _LARGEST_SIZE) for side in listed)
-    return (first, rest[0]) if rest else first
-
-
-def _sides(name: str, value: object) -> tuple[int, int]:
-    size = _size(name, value)
-    return (size, size) if isinstance(size, int) else size
-
-
-def _bounds(name: str, value: object) -> tuple[float, float]:
-    if not (isinstance(value, Sequence) and len(value) == 2 and all(isinstance(v, numbers.Real) for v in value)):
-        raise TypeError(f"{name} must be two numbers, (least, most), not {value!r}")
-    least, most = map(float, value)
-    if not (0 <= least <= most < math.inf and most > 0):
-        raise ValueError(f"{name} must be finite, with 0 <= least <= most and most above 0, not {value!r}")
-    return least, most
+            plan.resize(*geometry.fit_shorter_side(*plan.image.size, self.resize), interpolation)
+        elif self.resize is not None:
+            plan.resize(*self.resize, interpolation)
+        plan.crop_middle(*self.size)

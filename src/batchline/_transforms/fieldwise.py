@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-from batchline._collate.fieldwise import PerField, Spec, functions_in
+from batchline._collate.fieldwise import PerField, Spec, field_names, functions_in
 from batchline._collate.tree import rebuild
 from batchline._transforms.protocol import Transform, is_batch_transform, planning
 from batchline._types import Sample
@@ -30,6 +30,10 @@ def _compile(spec: Spec, plan: bool) -> Transform | None:
     return _FieldTransform(spec, lambda part: _compile(part, plan))
 
 
+def _moves_at_random(function: Transform) -> bool:
+    return bool(getattr(function, "_moves_at_random", False))
+
+
 class _Steps:
     def __init__(self, steps: list[Transform]) -> None:
         self._steps = steps
@@ -45,7 +49,16 @@ class _FieldTransform(PerField):
         self, spec: tuple[Spec, ...] | Mapping[Sample, Spec], compile_part: Callable[[Spec], Transform | None]
     ) -> None:
         super().__init__("transform", spec, lambda _, part: compile_part(part))
+        parts = enumerate(spec) if isinstance(spec, tuple) else spec.items()
+        # The fields that each draw a geometry of their own, until one sample has been looked at.
+        self._moved_apart = [key for key, part in parts if any(map(_moves_at_random, functions_in("transform", part)))]
 
     def __call__(self, sample: Sample) -> Sample:
         keys, values, functions = self._match(sample)
+        if len(self._moved_apart) > 1:
+            from batchline._transforms.pairs import warn_of_pairs  # only images need what it imports
+
+            named = dict(zip(keys if self._length else field_names(sample, keys), values, strict=True))
+            moved, self._moved_apart = self._moved_apart, []
+            warn_of_pairs({key: named[key] for key in moved})
         return rebuild(sample, keys, [v if f is None else f(v) for f, v in zip(functions, values, strict=True)])

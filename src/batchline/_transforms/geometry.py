@@ -9,15 +9,29 @@ _ATTEMPTS = 10
 
 
 class Axis(NamedTuple):
-    """`length` pixels from `start` are resized to `resized`; the output shows the result from `offset` on.
-
-    The output is black where it sticks out.
-    """
+    """`length` pixels from `start` are resized to `resized`; the output is `size` of those from `offset` on."""
 
     start: int
     length: int
     resized: int
-    offset: int = 0
+    offset: int
+    size: int
+    flipped: bool
+
+    def cropped(self, begin: int, size: int) -> "Axis":
+        offset = self.offset + (self.size - begin - size if self.flipped else begin)
+        return Axis(self.start, self.length, self.resized, offset, size, self.flipped)
+
+    def reversed(self) -> "Axis":
+        return Axis(self.start, self.length, self.resized, self.offset, self.size, not self.flipped)
+
+    def resized_to(self, size: int) -> "Axis":
+        """For an axis that has not been resized yet."""
+        return Axis(self.start + self.offset, self.size, size, 0, size, self.flipped)
+
+
+def whole(length: int) -> Axis:
+    return Axis(0, length, length, 0, length, False)
 
 
 class Box(NamedTuple):
@@ -53,9 +67,9 @@ def fit_shorter_side(height: int, width: int, side: int) -> tuple[int, int]:
     return (side * height // width, side) if width <= height else (side, side * width // height)
 
 
-def centered(length: int, resized: int, size: int) -> Axis:
-    """The middle `size` pixels of a whole axis after resizing."""
-    return Axis(0, length, resized, round((resized - size) / 2) if resized >= size else -((size - resized) // 2))
+def centered(length: int, size: int) -> int:
+    """Where the middle `size` pixels of an axis begin: before its start, if they are more than it has."""
+    return round((length - size) / 2) if length >= size else -((size - length) // 2)
 
 
 def _unit(bits: int) -> float:
