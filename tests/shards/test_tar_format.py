@@ -130,6 +130,15 @@ def test_a_member_that_was_added_again_to_scattered_ones_is_refused(tmp_path):
         by_index(path)
 
 
+@pytest.mark.parametrize("read", [by_index, by_stream])
+def test_a_small_file_that_expands_without_bound_is_refused(tmp_path, monkeypatch, read):
+    monkeypatch.setattr("batchline._formats.tar.stream._ALWAYS_PLAUSIBLE", 2**20)
+    content = archive(member("a.bin", bytes(2**23)))
+    assert len(read(saved(tmp_path / "a.tgz", gzip.compress(content)))[0]["bin"]) == 2**23
+    with pytest.raises(bl.FormatError, match=r"a.tar.zst expands past the limit of .* 2,000 times its size"):
+        read(saved(tmp_path / "a.tar.zst", zstandard.compress(content)))
+
+
 def test_a_pipe_says_how_to_repack_when_a_links_target_was_too_large_to_keep(tmp_path):
     path = saved(tmp_path / "a.tar", archive(member("a.bin", b"x" * (70 << 20)), link("b.bin", "a.bin")))
     assert [len(sample["bin"]) for sample in by_stream(path)] == [70 << 20] * 2

@@ -77,6 +77,7 @@ class _SharedValues:
 
     def __init__(self) -> None:
         self._finished: dict[int, object] = {}
+        self._sizes: dict[int, int] = {}  # by id
         self._begun = self._referred = 0
 
     def begin(self) -> tuple[None, Callable[[object], object]]:
@@ -86,19 +87,22 @@ class _SharedValues:
     def get(self, number: int, immutable: bool) -> object:
         if number not in self._finished:
             raise ValueError("a shared value contains itself, or is missing")
-        tag = require("cbor2", "formats").CBORTag
-        waiting = [self._finished[number]]
+        self._referred += self._size(value := self._finished[number])
+        if self._referred > MOST_SHARED_VALUES:
+            raise ValueError(f"its references expand past the limit of {MOST_SHARED_VALUES:,} values")
+        return value
+
+    def _size(self, whole: object) -> int:
+        """The values within it. A shared one is walked once, so that refusing takes no longer than parsing."""
+        tag, size, waiting = require("cbor2", "formats").CBORTag, 0, [whole]
         while waiting:
-            if (referred := self._referred + len(waiting)) > MOST_SHARED_VALUES:
-                raise ValueError(f"its references expand past the limit of {MOST_SHARED_VALUES:,} values")
-            level, waiting, self._referred = waiting, [], referred
-            for value in level:
-                if isinstance(value, list | tuple | set | frozenset):
-                    waiting += value
-                elif isinstance(value, Mapping):
-                    waiting += [*value, *value.values()]
-                elif isinstance(value, tag):
-                    waiting.append(value.value)
-                if len(waiting) > MOST_SHARED_VALUES:
-                    break
-        return self._finished[number]
+            size += self._sizes.get(id(value := waiting.pop()), 1)
+            if id(value) in self._sizes:
+                continue
+            if isinstance(value, list | tuple | set | frozenset):
+                waiting += value
+            elif isinstance(value, Mapping):
+                waiting += [*value, *value.values()]
+            elif isinstance(value, tag):
+                waiting.append(value.value)
+        return self._sizes.setdefault(id(whole), size)

@@ -8,9 +8,9 @@ import numpy as np
 
 from batchline._formats.arrays import npy_layout
 from batchline._formats.codecs import INTEGERS, Choice, Decoder, missing_field
-from batchline._formats.compression import compression, plain_pieces
+from batchline._formats.compression import compression
 from batchline._formats.protocol import Chunk, ChunkPlace, ChunkReader, Field, Fields, Format, Scan, Span, StoredChunk
-from batchline._formats.tar.stream import damage_error
+from batchline._formats.tar.stream import damage_error, unpacked
 from batchline._io.cache import EntryWriter
 from batchline._io.file import File, LocalFile
 from batchline._io.urls import COMPRESSED_SUFFIXES
@@ -41,7 +41,7 @@ class Tar(Format):
     def unpack(self, place: ChunkPlace, out: EntryWriter) -> tuple[int, bytes]:
         stored = place.file.stream()
         out.expect(place.file.version().size)
-        kind, pieces = plain_pieces(stored, place.file.name)
+        kind, pieces = unpacked(stored, place.file.name)
         for piece in pieces:
             out.write(piece)
         return _index(out.fd, out.size, place.file.name, kind)
