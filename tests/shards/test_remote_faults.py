@@ -1,5 +1,6 @@
 """Every way to read remote data, against a server that misbehaves."""
 
+import contextlib
 import email.utils
 import gzip
 import json
@@ -13,6 +14,7 @@ from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 
 import pytest
+from hub_server import Hub
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from shard_server import Server, serving
@@ -92,7 +94,9 @@ def server(tmp_path, monkeypatch):
             monkeypatch.delenv(name)
     monkeypatch.setenv("BATCHLINE_CACHE", str(tmp_path))
     with serving() as running:
-        yield running
+        running.cleanup = contextlib.ExitStack()
+        with running.cleanup:
+            yield running
 
 
 @pytest.fixture
@@ -107,7 +111,12 @@ class Case:
 
     def __init__(self, server, store, source):
         name, self._make, self._read = SOURCES[source]
-        root, options = STORES[store](server.url)
+        if store == "hf":  # whose redirects lead to the server
+            hub = server.cleanup.enter_context(serving(Hub(server)))
+            root = f"hf://datasets/me/box@{hub.commit('me/box', {}, folder='box')}"
+            options = {"endpoint": hub.url, "token": "SECRET"}
+        else:
+            root, options = STORES[store](server.url)
         self.server, self.store, self.source = server, store, source
         self.url, self.path, self.options = f"{root}/{name}", f"box/{name}", {**options, "retry_config": QUICK}
         self.faults = server.faults[self.path]
@@ -121,7 +130,7 @@ class Case:
 
 
 @pytest.fixture(params=[*((store, source) for store in ("web", "s3") for source in SOURCES)]
-    + [(store, "Stream") for store in ("gs", "az", "az-sas")], ids="-".join)  # fmt: skip
+    + [(store, "Stream") for store in ("gs", "az", "az-sas", "hf")], ids="-".join)  # fmt: skip
 def case(request, server):
     return Case(server, *request.param)
 

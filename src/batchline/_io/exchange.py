@@ -6,7 +6,7 @@ from collections.abc import Generator
 from http import HTTPStatus
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-from batchline._io.locations import redact
+from batchline._io.locations import is_hub, redact
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -89,6 +89,8 @@ def status_error(url: str, status: int, body: str, code: str = "", wait: float =
         return FileNotFoundError(f"{name} was not found ({cause})")
     if status in (401, 403):
         advice = "restore it from the archive" if "ObjectState" in cause else "check the credentials or the signature"
+        if is_hub(url):
+            advice = "check the name, and for a private or gated dataset accept its terms and set HF_TOKEN"
         return PermissionError(f"access to {name} was refused ({cause}); {advice}")
     text = f"cannot read {name}: the server answered {cause}"
     if status in (429, 503):

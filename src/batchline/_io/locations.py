@@ -3,11 +3,13 @@
 import errno
 import os
 import re
+from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 _WEB = ("http", "https")
 _AZURE = ("az", "azure", "abfs", "abfss")
-_STORES = ("s3", "s3a", "gs", *_AZURE)
+_STORES = ("s3", "s3a", "gs", "hf", *_AZURE)
+_HUB = re.compile(r"(?is)hf://datasets/([\w.-]+/[\w.-]+)(?:@(refs/(?:convert|pr)/[^/]+|[^/]+))?(?:/(.*))?")
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 _URL = re.compile(r"""([A-Za-z][A-Za-z0-9+.-]{0,15}://)(?:([^/?\s]*)@)?([^?\s]*)(?:\?[^\s'"]*)?""")
 # Also one that holds a / or ?, as keys in base 64 do. Digits alone after the colon are a port.
@@ -19,6 +21,16 @@ _SECRET_ARGUMENT = re.compile(
               | (?:token|secret|pass|key|cookie)\w{0,20}(?:=|:\s*) | --[\w-]{0,20}(?:token|secret|password|key)\s+
               ) ['"]? [^\s'"]+"""
 )
+
+
+class HubPath(NamedTuple):
+    repo: str
+    revision: str
+    path: str
+
+    @property
+    def is_pinned(self) -> bool:
+        return bool(re.fullmatch("[0-9a-f]{40}", self.revision))
 
 
 def scheme(url: str) -> str:
@@ -34,12 +46,16 @@ def is_web(url: str) -> bool:
     return scheme(url) in _WEB
 
 
+def is_hub(url: str) -> bool:
+    return scheme(url) == "hf"
+
+
 def is_remote(url: str) -> bool:
     kind = scheme(url)
     if kind in ("", "file") or is_pipe(url):
         return False
     if kind not in _WEB + _STORES:
-        raise ValueError(f"cannot read {redact(url)}: use a path, or an http(s)://, s3://, gs:// or az:// URL")
+        raise ValueError(f"cannot read {redact(url)}: use a path, or an http(s)://, s3://, gs://, az:// or hf:// URL")
     return True
 
 
@@ -62,6 +78,13 @@ def split_bucket(url: str) -> tuple[str, str]:
     kind, _, place = url.removesuffix(signature(url)).partition("://")
     bucket, _, key = place.partition("/")
     return f"{kind}://{bucket}", key
+
+
+def split_hub(url: str) -> HubPath:
+    if not (found := _HUB.fullmatch(url)) or ".." in url.split("/"):
+        raise ValueError(f"expected hf://datasets/owner/name/path, or …/name@revision/path, not {redact(url)}")
+    revision = unquote(found[2] or "main")
+    return HubPath(found[1], "refs/convert/parquet" if revision == "~parquet" else revision, found[3] or "")
 
 
 def environment_prefix(url: str) -> str:

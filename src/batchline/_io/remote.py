@@ -1,10 +1,12 @@
 """Remote objects, from any process. A read gives the bytes of one version, however often its connection breaks."""
 
 import contextlib
+import functools
 import gzip
 import io
 import time
 import zlib
+from collections.abc import Callable
 from typing import NamedTuple
 
 from batchline._errors import FormatError
@@ -12,9 +14,9 @@ from batchline._io.buckets import settings_of
 from batchline._io.exchange import ObjectReply, ObjectRequest, PieceReader, Pieces, RangeRefused, ReplyHead
 from batchline._io.folders import hashed
 from batchline._io.fork_safe_client import no_fork
-from batchline._io.locations import is_web, redact, split_bucket
+from batchline._io.locations import is_hub, is_web, redact, split_bucket, split_hub
 from batchline._io.retries import Retries
-from batchline._io.storage_options import Options, client_options, portable
+from batchline._io.storage_options import Options, client_options, hub_endpoint, portable
 
 _OVERLAP = 2**16
 _FRESH_SECONDS = 60  # as RFC 7232 allows for the difference between clocks
@@ -39,6 +41,8 @@ class Stat(NamedTuple):
 
 def download(url: str, options: Options, known: str | None = None) -> Download | None:
     """Starts to read an object, unless its version is still `known`."""
+    if known and is_immutable(url):
+        return None
     transfer = _Transfer(url, options)
     if (reply := transfer.open(ObjectRequest(unless_etag=known.split("\n")[0] if known else ""))) is None:
         return None
@@ -82,6 +86,8 @@ def read_range(url: str, options: Options, start: int, stop: int, version: str) 
 
 def identity(url: str, options: Options) -> str:
     """What tells this object from one with the same URL at another endpoint or account. It shows no secret."""
+    if is_hub(url):  # a commit is the same to every account
+        return hashed(hub_endpoint(options))
     if is_web(url):
         found = {"headers": headers} if (headers := client_options(url, options).get("default_headers")) else {}
     else:
@@ -98,13 +104,39 @@ def is_telling(version: str) -> bool:
     return not version.startswith("\n0.0\n")
 
 
+def is_immutable(url: str) -> bool:
+    """Whether what was once read from it needs no request to be known as current."""
+    return is_hub(url) and split_hub(url).is_pinned
+
+
+def pinning(options: Options) -> Callable[[str], str]:
+    """A function that ties URLs of the Hub to a commit, the same for each branch, and leaves others as they are."""
+
+    @functools.cache
+    def commit_of(repo: str, revision: str) -> str:
+        with no_fork:
+            from batchline._io import hub
+
+        return hub.commit_of(repo, revision, options)
+
+    def pin(url: str) -> str:
+        if not is_hub(url):
+            return url
+        repo, revision, path = place = split_hub(url)
+        return f"hf://datasets/{repo}@{revision if place.is_pinned else commit_of(repo, revision)}/{path}"
+
+    return pin
+
+
 def list_objects(folder: str, options: Options, deep: bool) -> list[str]:
     """The names of the objects in a folder or below it, from there on."""
     with no_fork:
-        from batchline._io.bucket_client import list_keys
+        from batchline._io import bucket_client, hub
 
+    if is_hub(folder):
+        return [path.removeprefix(split_hub(folder).path) for path in hub.list_files(folder, options, deep)]
     prefix = split_bucket(folder)[1]
-    return [key[len(prefix) :] for key in list_keys(folder, portable(options), deep)]
+    return [key[len(prefix) :] for key in bucket_client.list_keys(folder, portable(options), deep)]
 
 
 def _version(head: ReplyHead) -> str:
@@ -189,8 +221,10 @@ class _Transfer:
 
     def _get(self, request: ObjectRequest) -> ObjectReply | None:
         with no_fork:  # not at the top, as the modules for TLS and HTTP are slow to load
-            from batchline._io import bucket_client, web
+            from batchline._io import bucket_client, hub, web
 
+        if is_hub(self._url):
+            return hub.get(self._url, self._options, request)
         if is_web(self._url):
             return web.get(self._url, client_options(self._url, self._options), request, self._url)
         return bucket_client.get(self._url, self._options, request, self._retries.throttled)

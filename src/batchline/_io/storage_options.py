@@ -93,6 +93,10 @@ def _google_emulator(settings: Settings) -> Settings:
         return {}
 
 
+def hub_endpoint(options: Options) -> str:
+    return str((options or {}).get("endpoint") or os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
+
+
 def overridden_variables(url: str, options: Options) -> list[str]:
     """The variables that obstore would put above the options, or mix into them."""
     given = {plain_name(name): value for name, value in store_options(options).items() if value is not None}

@@ -1,5 +1,6 @@
 """Which files a user's paths, URLs and patterns stand for."""
 
+import contextlib
 import functools
 import glob
 import logging
@@ -14,6 +15,7 @@ from batchline._io.braces import expand_braces
 from batchline._io.locations import (
     check_url,
     environment_prefix,
+    is_hub,
     is_pipe,
     is_remote,
     is_web,
@@ -22,7 +24,7 @@ from batchline._io.locations import (
     redact,
     signature,
 )
-from batchline._io.remote import list_objects
+from batchline._io.remote import list_objects, pinning
 from batchline._io.shard_list import read_shard_list
 from batchline._io.storage_options import Options as Options
 from batchline._io.storage_options import store_options
@@ -74,7 +76,7 @@ def resolve(urls: Urls, storage_options: Options = None) -> Listed:
             if not is_pipe(url) and redact(url).lower().endswith(".json"):
                 for shard, count in read_shard_list(url, storage_options):
                     listed.counts[len(listed.urls)] = count
-                    listed.urls.append(shard)
+                    listed.urls.append(matcher.pin(shard))
             else:
                 listed.urls.append(url)
     if not listed.urls:
@@ -103,7 +105,12 @@ def expand_files(
 
 
 def _check_options_are_used(options: Options, urls: list[str]) -> None:
-    if (unused := list(store_options(options))) and any(map(is_web, urls)) and not any(map(environment_prefix, urls)):
+    if not (unused := list(store_options(options))) or any(map(environment_prefix, urls)):
+        return
+    if any(map(is_hub, urls)):
+        if unused := [name for name in unused if name not in ("token", "endpoint")]:
+            raise ValueError(f"hf:// takes token, endpoint, client_options and retry_config as options, not {unused}")
+    elif any(map(is_web, urls)):
         raise ValueError(
             f"web URLs take only client_options and retry_config in storage_options, not {unused}; "
             'headers go in {"client_options": {"default_headers": {…}}}'
@@ -166,12 +173,13 @@ class _Matcher:
     def __init__(self, kind: _FileKind, options: Options) -> None:
         if not isinstance(options, Mapping | None):
             raise TypeError(f"storage_options must be a dict, not {type(options).__name__}")
-        self._kind = kind
+        self._kind, self.pin = kind, pinning(options)
         self._list = functools.cache(lambda folder, deep: list_objects(folder, options, deep))
 
     def files(self, pattern: str) -> list[str]:
         """Of the globs that braces make, as in `*.{tar,tgz}`, some may match nothing."""
         names = [pattern] if "{" not in pattern or _exists(pattern) else expand_braces(pattern)
+        names = list(map(self.pin, names)) if is_hub(pattern) else names
         if self._kind.local is _local_shards and TAR_NAME.search(pattern) and not glob.has_magic(pattern):
             return names  # a long range of shards needs no look at each
         found: list[str] = []
@@ -197,6 +205,9 @@ class _Matcher:
         if name.count("/") == 2:
             name += "/"
         if not name.endswith("/") and "*" not in redact(name):
+            if is_hub(name) and not self._kind.is_data(name) and not name.endswith(".json"):
+                with contextlib.suppress(FileNotFoundError):  # the Hub has real folders
+                    return self._objects(f"{name}/")
             return [name + signed]
 
         folder = name.partition("*")[0].rpartition("/")[0] + "/"
