@@ -19,7 +19,7 @@ async def collect(batches):
 async def settled():
     """Waits until no worker or helper thread is left."""
     async with asyncio.timeout(20):
-        while multiprocessing.active_children() or any(t.name == "batchline-async" for t in threading.enumerate()):
+        while multiprocessing.active_children() or any(t.name == "batchline-stream" for t in threading.enumerate()):
             await asyncio.sleep(0.01)
 
 

@@ -250,8 +250,8 @@ class Replaying:
 
 @pytest.mark.parametrize("backend", ["threads", "processes"])
 def test_a_heartbeat_starts_the_timeout_afresh(backend):
-    lease = WorkerLease(WorkerManager(), WorkerConfig(1, backend, timeout=1.0), Replaying())
-    assert [result for _, result in lease.run([AnyWorker(0)])] == ["caught up"]
+    lease = WorkerLease(WorkerManager(), WorkerConfig(1, backend, timeout=1.0))
+    assert [result for _, result in lease.run(Replaying(), [AnyWorker(0)])] == ["caught up"]
     lease.end(sound=True)
 
 

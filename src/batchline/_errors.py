@@ -3,7 +3,9 @@
 import importlib
 import operator
 from types import ModuleType
-from typing import Any
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 class Error(Exception):
@@ -62,12 +64,12 @@ def require(module: str, extra: str) -> ModuleType:
         ) from None
 
 
-def integer(name: str, value: Any, least: int = 0, most: int | None = None) -> int:
+def integer(name: str, value: object, least: int = 0, most: int | None = None) -> int:
     """Check an integer argument and return it as a plain `int`."""
     try:
         if isinstance(value, bool):
             raise TypeError
-        number = operator.index(value)
+        number = operator.index(value)  # type: ignore[arg-type]
     except TypeError:
         raise TypeError(f"{name} must be an integer, not {value!r}") from None
     if number < least:
@@ -77,7 +79,7 @@ def integer(name: str, value: Any, least: int = 0, most: int | None = None) -> i
     return number
 
 
-def choice(name: str, value: Any, *allowed: Any) -> Any:
+def choice(name: str, value: T, *allowed: object) -> T:
     """Check an argument that is one of a few values."""
     if value not in allowed:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")

@@ -9,5 +9,7 @@ from numpy.typing import NDArray
 Sample: TypeAlias = Any
 # What collating samples gives, or any field of that.
 Batch: TypeAlias = Any
+# What `state_dict()` gives. It may hold whatever the user's own sampler or stream saves.
+StateDict: TypeAlias = dict[str, Any]
 
 Indices: TypeAlias = NDArray[np.int64]

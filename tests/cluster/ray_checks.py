@@ -158,8 +158,8 @@ def test_pinned_tasks_run_in_order_on_their_worker(cluster):
             self.count += 1
             return self.worker, self.count
 
-    lease = WorkerLease(WorkerManager(), WorkerConfig(2, "ray", prefetch_factor=8), Counting())
-    results = [result for _, result in lease.run(Task(turn % 2) for turn in range(400))]
+    lease = WorkerLease(WorkerManager(), WorkerConfig(2, "ray", prefetch_factor=8))
+    results = [result for _, result in lease.run(Counting(), (Task(turn % 2) for turn in range(400)))]
     lease.end(sound=True)
     assert results == [(turn % 2, turn // 2 + 1) for turn in range(400)]
 
@@ -258,8 +258,8 @@ def test_a_heartbeat_starts_the_timeout_afresh(cluster):
                 heartbeat()
             return task.value
 
-    lease = WorkerLease(WorkerManager(), WorkerConfig(1, "ray", timeout=600), Replaying())
-    results = lease.run([AnyWorker(0), AnyWorker(40)])
+    lease = WorkerLease(WorkerManager(), WorkerConfig(1, "ray", timeout=600))
+    results = lease.run(Replaying(), [AnyWorker(0), AnyWorker(40)])
     next(results)
     lease._handle.queue._config = dataclasses.replace(lease.config, timeout=1.0)  # the start may take any time
     assert next(results)[1] == 40

@@ -77,32 +77,15 @@ def test_ranks_together_fetch_little_more_than_the_data(world_size, spread):
     assert fetched <= 1.2 * total
 
 
-@given(counts.filter(any), lanes, seeds, st.sampled_from([0, 1, 2, None]), st.data())
-def test_upcoming_shards_are_those_that_the_lanes_go_on_to_read(counts, lanes, seed, ahead, data):
-    sampler = bl.ShardSampler(counts, lanes)
-    shards = shards_of(counts, epoch(sampler, seed))
-    positions = data.draw(st.lists(st.integers(0, len(sampler) - 1), max_size=6))
-    needs = []
-    for lane in {position % lanes for position in positions}:
-        rest = range(min(position for position in positions if position % lanes == lane), len(sampler), lanes)
-        changes = [p for p in rest if p == rest[0] or shards[p] != shards[p - lanes]]
-        needs += changes if ahead is None else changes[: ahead + 1]
-    expected = {}
-    for position in sorted(needs):
-        expected.setdefault(shards[position], position)
-    found, needed_at = sampler._upcoming(positions, seed, ahead)
-    assert list(zip(found, needed_at, strict=True)) == list(expected.items())
-
-
 @given(counts.filter(lambda counts: sum(counts) > 1), lanes, seeds)
-def test_stand_ins_are_other_samples_of_the_same_shard(counts, lanes, seed):
+def test_replacements_are_other_samples_of_the_same_shard(counts, lanes, seed):
     sampler = bl.ShardSampler(counts, lanes)
     order, positions = epoch(sampler, seed), np.arange(len(sampler))
-    spares = sampler._spares(positions, seed, 3)
-    assert spares.shape == (3, len(sampler))
-    assert (spares != order).all()
-    assert np.array_equal(sampler._spares(positions[1::2], seed, 2), spares[:2, 1::2])
-    for shard, column in zip(shards_of(counts, order), spares.T, strict=True):
+    replacements = sampler._replacements(positions, seed, 3)
+    assert replacements.shape == (3, len(sampler))
+    assert (replacements != order).all()
+    assert np.array_equal(sampler._replacements(positions[1::2], seed, 2), replacements[:2, 1::2])
+    for shard, column in zip(shards_of(counts, order), replacements.T, strict=True):
         if counts[shard] > 1:
             assert set(shards_of(counts, column)) == {shard}
             assert len(set(column)) == min(3, counts[shard] - 1)

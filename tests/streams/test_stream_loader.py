@@ -16,6 +16,7 @@ from support import same, through_json
 
 import batchline as bl
 from batchline import Stream
+from batchline._transforms.protocol import BatchTransform
 
 
 def noisy(sample):
@@ -184,17 +185,20 @@ def test_an_iterator_that_was_left_midway_is_not_continued_with_a_gap():
         list(loader)
 
 
-class FailsWhenDeferred:
+class FailsWhenPlanned(BatchTransform):
     def __call__(self, sample):
         return sample["x"]
 
-    def _defer(self, sample):
+    def _plan(self, sample):
+        return sample
+
+    def _run(self, plans):
         raise RuntimeError("not this way")
 
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_batch_that_is_assembled_twice_is_transformed_once(workers):
-    loader = bl.DataLoader(arrays(6), 3, transform=[add_one_in_place, FailsWhenDeferred()], num_workers=workers)
+    loader = bl.DataLoader(arrays(6), 3, transform=[add_one_in_place, FailsWhenPlanned()], num_workers=workers)
     assert flat(loader) == list(range(1, 7))
 
 

@@ -13,7 +13,7 @@ from batchline._cli.user_code import Pipeline, find_object
 from batchline._collate.default import collate
 from batchline._collate.tree import fields, rebuild
 from batchline._errors import Error
-from batchline._loader.job import Processing
+from batchline._loader.processing import Processing
 from batchline._sources.dataset import is_torch_stream
 from batchline._transforms.crops import RandomResizedCrop
 from batchline._transforms.protocol import BatchTransform, Transform, planning

@@ -9,8 +9,8 @@ from time import perf_counter
 from batchline._cli.user_code import Pipeline
 from batchline._context.running import keyed
 from batchline._errors import EmptyError, Skip
-from batchline._loader.job import Processing
 from batchline._loader.loader import DataLoader
+from batchline._loader.processing import Processing
 from batchline._sources.dataset import BuiltinDataset
 from batchline._types import Batch, Sample
 

@@ -11,11 +11,9 @@ from typing import TYPE_CHECKING
 
 import click
 
-from batchline._collate.default import collate
 from batchline._collate.fieldwise import Spec
 from batchline._context.user_code import is_a
 from batchline._errors import Error
-from batchline._loader.job import Processing
 from batchline._loader.loader import DataLoader
 from batchline._sources.adapt import as_dataset
 from batchline._sources.dataset import as_source, is_indexed, is_torch_stream
@@ -122,17 +120,15 @@ def _is_data(value: object) -> bool:
 
 
 def _of_loader(loader: DataLoader) -> Pipeline:
-    job: Sample = loader._setup.feed.job
-    processing: Processing = job.processing
-    order = loader._batching
+    processing, order = loader._processing, loader._batching
     batching: dict[str, object] = {"batch_size": order.batch_size, "shuffle": order.shuffle, "sampler": order.sampler}
     return Pipeline(
         loader.dataset,
-        processing.transform and _Step(processing.transform, processing.deferring, processing.user_code),
-        None if processing._collate in (None, collate) else _Step(processing._collate, None, processing.user_code),
+        processing.transform_spec,
+        processing.collate_spec,
         {"batch_sampler": order.sampler} if order.batched else batching,
         processing.on_error,
-        loader._setup.config,
+        loader._context.workers,
     )
 
 
@@ -146,19 +142,6 @@ def _of_torch_loader(loader: "torch.utils.data.DataLoader") -> Pipeline:
         batching = {"batch_size": loader.batch_size, "sampler": loader.sampler}
     workers = WorkerConfig(loader.num_workers, "processes", loader.prefetch_factor or 2)
     return Pipeline(loader.dataset, None, None if stock else loader.collate_fn, batching, workers=workers)
-
-
-class _Step:
-    """A loader's finished transform or collate function, which keeps its fast path in another loader."""
-
-    def __init__(self, plain: Sample, deferring: Sample, user_code: bool) -> None:
-        self._plain, self._deferring, self._user_code = plain, deferring or plain, user_code
-
-    def __call__(self, value: Sample) -> Sample:
-        return self._plain(value)
-
-    def _defer(self, value: Sample) -> Sample:
-        return self._deferring(value)
 
 
 class _Again:

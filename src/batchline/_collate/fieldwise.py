@@ -1,6 +1,5 @@
 """Functions that are given field by field, and the `collate_fn` argument as one function."""
 
-import importlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
@@ -37,17 +36,6 @@ def as_collate(spec: Spec) -> Function:
 def _collate_part(path: Path, spec: Spec) -> Function | None:
     assert not isinstance(spec, list)  # `functions_in` refuses it
     return spec if spec is None or callable(spec) else _FieldCollate(spec, path)
-
-
-def as_transform(spec: Spec, defer: bool = False) -> Function | None:
-    """Until the loader and the command import `_transforms.fieldwise`."""
-    module = importlib.import_module("batchline._transforms.fieldwise")
-    return (module.as_planner(spec) if defer else None) or module.as_transform(spec)
-
-
-def defers(function: object) -> bool:
-    """Until the loader calls `as_planner`."""
-    return importlib.import_module("batchline._transforms.protocol").is_batch_transform(function)
 
 
 class PerField:

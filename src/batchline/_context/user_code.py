@@ -1,6 +1,26 @@
 """Telling the user's objects from ours, and from other libraries' without importing those."""
 
 import sys
+from typing import Protocol, TypeGuard
+
+
+class Stateful(Protocol):
+    """A user's sampler or stream that keeps a state of its own."""
+
+    def state_dict(self) -> object: ...
+
+    def load_state_dict(self, state: object, /) -> object: ...
+
+
+def is_stateful(thing: object) -> TypeGuard[Stateful]:
+    return callable(getattr(thing, "state_dict", None)) and callable(getattr(thing, "load_state_dict", None))
+
+
+def length_of(thing: object) -> int | None:
+    try:
+        return len(thing)  # type: ignore[arg-type]
+    except (TypeError, NotImplementedError):
+        return None
 
 
 def is_ours(thing: object) -> bool:

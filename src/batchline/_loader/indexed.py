@@ -1,244 +1,228 @@
-"""The feed of an indexed dataset: a sampler's plan, computed by the workers."""
+"""The producer for an indexed dataset: a sampler's plan, computed by the workers."""
 
 import contextlib
 import copy
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sized
+from typing import TYPE_CHECKING
 
 from batchline._context.ranks import Ranks
 from batchline._errors import EmptyError, Error, StateError
-from batchline._loader.cursor import Mark, Progress
-from batchline._loader.job import BatchJob
+from batchline._loader.job import IndexedJob
 from batchline._loader.options import Batching, Placement
-from batchline._loader.state import State, brief, check_order
+from batchline._loader.position import IteratorState, Position
+from batchline._loader.producer import EpochLength, Loaded, Loop, Result, SavingProducer
+from batchline._loader.state import SavedState, brief, check_order
+from batchline._order.adapter import SamplerAdapter
 from batchline._order.basic import SequentialSampler
-from batchline._order.iterable import nested
-from batchline._order.partition import RankPartition
-from batchline._order.plan import Plan, Task, is_computed, set_sampler_epoch
+from batchline._order.iterable import as_list
+from batchline._order.plan import Plan, Task, epoch_seed
+from batchline._order.protocol import SamplerHooks
 from batchline._sources.layout import shuffler
+from batchline._types import StateDict
 from batchline._workers.manager import WorkerLease
 
+if TYPE_CHECKING:
+    from batchline._sources.look_ahead import LookAhead
 
-class IndexedFeed:
-    def __init__(self, job: BatchJob, batching: Batching, ranks: Placement) -> None:
-        self.job, self.dataset, self.user_code = job, job.dataset, job.user_code
+
+class IndexedProducer(SavingProducer):
+    """A position's checkpoint is an iterable sampler's own state at the epoch's start, from where it is replayed."""
+
+    def __init__(self, job: IndexedJob, batching: Batching, ranks: Placement) -> None:
+        self.job, self.runs_user_code = job, job.runs_user_code
         self._batching, self._ranks = batching, ranks
-        self._foreign = batching.sampler is not None and not is_computed(batching.sampler, batching.batched)
-        self._saved: Any = None  # the sampler's fingerprint in a loaded state
-        self._planned: tuple[Any, Plan] | None = None
-        self._epoch: int | None = None  # the one that the sampler was last set to
-        self._begun: Progress | None = None
-        self._extra_at_start: Any = None
+        given = None if batching.sampler is None else SamplerAdapter(batching.sampler, batching.batched)
+        self._iterable = None if given is None or given.random_access else given
+        self._presplit_by_sampler = given is not None and given.is_distributed()
+        self._saved: object = None  # the sampler's fingerprint in a loaded state
+        self._planned: tuple[tuple[int | None, Ranks], Plan] | None = None
+        self._begun: IteratorState | None = None  # the last pass, to whose epoch the sampler is set
         self._epoch_before: int | None = None  # of a sampler to which it matters whether an epoch has begun
         self._spent = False
-        self._left_at = 0  # a foreign sampler's own `epoch`, when the loader last touched it
+        self._left_at = 0  # an iterable sampler's own `epoch`, when the loader last touched it
 
     @property
-    def sampler(self) -> Any:
-        return self._plan().sampler
-
-    def epoch_from_sampler(self) -> int | None:
-        """The epoch that the user has set on a foreign sampler, as scripts do with a `DistributedSampler`."""
-        before, self._left_at = self._left_at, self._samplers_epoch()
-        return None if self._left_at == before else self._left_at
-
-    def _samplers_epoch(self) -> int:
-        told = [part for part in nested(self._batching.sampler) if self._foreign and hasattr(part, "set_epoch")]
-        return epoch if told and type(epoch := getattr(told[0], "epoch", 0)) is int and epoch >= 0 else 0
-
-    def order(self, mark: Mark) -> Iterator[Any]:
-        """This rank's indices from `mark` on, or under a batch sampler its lists of them."""
-        for task in self._tasks(self._plan(), mark):
-            listed = task.indices.tolist() if hasattr(task.indices, "tolist") else task.indices
-            yield from [listed] if self._batching.batched else listed
-
-    def _plan(self) -> Plan:
+    def plan(self) -> Plan:
         """Made anew when the dataset's length or the ranks have changed."""
-        facts = (len(self.dataset) if hasattr(type(self.dataset), "__len__") else None, self._ranks())
+        facts = len(self.job.source) if isinstance(self.job.dataset, Sized) else None, self._ranks()
         if self._planned is None or self._planned[0] != facts:
             self._planned = facts, self._make_plan(*facts, self._saved)
         return self._planned[1]
 
-    def _make_plan(self, length: int | None, ranks: Ranks, saved: Any) -> Plan:
-        batching = self._batching
-        saved = saved if isinstance(saved, dict) else None
+    def _make_plan(self, length: int | None, ranks: Ranks, saved: object) -> Plan:
+        batching, fingerprint = self._batching, saved if isinstance(saved, dict) else None
         sampler = batching.sampler
         if batching.shuffle:
-            sampler = shuffler(self.job.source.layout(), length or 0, saved)
+            sampler = shuffler(self.job.source.layout(), length or 0, fingerprint)
         elif sampler is None:
             sampler = SequentialSampler(length or 0)
         own_share = (0, 1)
         if ranks.world_size > 1 and self._presplit():
             own_share, ranks = (ranks.rank, ranks.world_size), Ranks()
-        if hasattr(sampler, "_adapt"):
-            sampler = sampler._adapt(ranks.world_size, saved)
-        spares = self.job.processing.on_error == "replace"
-        return Plan(sampler, batching.batched, batching.partition(ranks), length, spares, own_share)
+        if isinstance(sampler, SamplerHooks):
+            sampler = sampler._adapt(ranks.world_size, fingerprint)
+        replaces = self.job.processing.on_error == "replace"
+        return Plan(SamplerAdapter(sampler, batching.batched), batching.partition(ranks), length, replaces, own_share)
 
     def _presplit(self) -> bool:
-        presplit, sampler = self._batching.presplit, self._batching.sampler
-        kinds = {kind.__name__ for part in nested(sampler) for kind in type(part).__mro__}
-        if "DistributedSampler" in kinds:
+        presplit = self._batching.presplit
+        if self._presplit_by_sampler:
             if presplit is False:
                 raise ValueError("presplit=False cannot go with a DistributedSampler, which splits by rank itself")
             return True
-        if presplit is None and self._foreign:
+        if presplit is None and self._iterable is not None:
             raise ValueError(
-                f"on several ranks the loader must be told whether {type(sampler).__name__} already gives each rank "
+                f"on several ranks the loader must be told whether {self._iterable.name} already gives each rank "
                 "its own share: pass presplit=True if it does, or presplit=False to have the loader split it"
             )
         return bool(presplit)
 
-    def extent(self) -> tuple[RankPartition, int]:
-        plan = self._plan()
-        if not hasattr(plan.sampler, "__len__"):
-            raise TypeError(f"the loader has no length, because its {type(plan.sampler).__name__} has none")
-        return plan.partition, len(plan.sampler)
+    def epoch_from_sampler(self) -> int | None:
+        """The epoch that the user has set on an iterable sampler, as scripts do with a `DistributedSampler`."""
+        before = self._left_at
+        self._note_sampler_epoch()
+        return None if self._left_at == before else self._left_at
 
-    def step_at(self, position: int) -> int:
-        plan = self._plan()
-        if hasattr(plan.sampler, "__len__"):
-            return plan.partition.step_at(position, len(plan.sampler))
-        return -(-position // plan.partition.width)
+    def _note_sampler_epoch(self) -> None:
+        self._left_at = max(0, (self._iterable and self._iterable.shown_epoch()) or 0)
 
-    def start_of(self, step: int) -> int:
-        plan = self._plan()
-        if not hasattr(plan.sampler, "__len__"):
+    def length(self) -> EpochLength:
+        plan = self.plan
+        if (total := plan.sampler.length()) is None:
+            raise TypeError(f"the loader has no length, because its {plan.sampler.name} has none")
+        samples = None if plan.sampler.batched else total / plan.partition.world_size
+        return EpochLength(plan.partition.steps(total), total, samples)
+
+    def step_at(self, offset: int) -> int:
+        plan = self.plan
+        total = plan.sampler.length()
+        return -(-offset // plan.partition.width) if total is None else plan.partition.step_at(offset, total)
+
+    def offset_of(self, step: int) -> int:
+        plan = self.plan
+        if (total := plan.sampler.length()) is None:
             return step * plan.partition.width
-        if step >= (steps := plan.partition.steps(len(plan.sampler))):
+        if step >= (steps := plan.partition.steps(total)):
             raise IndexError(f"there is no step {step}: an epoch has {steps} steps")
-        return plan.partition.start_of(step, len(plan.sampler))
+        return plan.partition.start_of(step, total)
 
-    @staticmethod
-    def _order(plan: Plan) -> dict[str, Any]:
-        sampler = plan.sampler
-        if hasattr(sampler, "fingerprint"):
-            fingerprint = sampler.fingerprint()
-        else:
-            fingerprint = {"kind": " of ".join(type(part).__name__ for part in nested(sampler))}
-            # Its positions count batches, so they mean something else under another size.
-            if plan.batched and isinstance(size := getattr(sampler, "batch_size", None), int):
-                fingerprint["batch_size"] = size
-        order = {"length": plan.length, "sampler": brief(fingerprint)}
-        replicas = [count for part in nested(sampler) if type(count := getattr(part, "num_replicas", None)) is int]
-        shares = plan.own_share[1] if plan.own_share[1] > 1 else max(replicas, default=1)
-        return order if shares == 1 else {**order, "presplit": shares}
+    def save(self, position: Position) -> SavedState:
+        plan = self.plan
+        extra = plan.sampler.state() if position.checkpoint is None else copy.deepcopy(position.checkpoint)
+        return SavedState(position, _order(plan), extra)
 
-    def save(self, mark: Mark, running: Progress | None) -> State:
-        plan = self._plan()
-        # A foreign sampler has been read ahead, and is replayed from the epoch's start, so its state is taken there.
-        replayed = self._foreign and running is not None and running is self._begun
-        return State(mark, self._order(plan), self._extra_at_start if replayed else _extra(plan.sampler))
+    def restore(self, state: SavedState) -> Position:
+        plan = self._plan_for(state)
+        plan.sampler.load(state.extra)
+        self._saved, self._planned = state.order.get("sampler"), ((plan.length, self._ranks()), plan)
+        self._begun = None
+        self._note_sampler_epoch()
+        return state.position
 
-    def _plan_for(self, state: State) -> Plan:
-        plan = self._make_plan(self._plan().length, self._ranks(), state.order.get("sampler"))
-        check_order(state.order, self._order(plan))
-        if not self._foreign and state.mark.position > len(plan.sampler):
-            raise StateError(f"the state is at position {state.mark.position}, but an epoch has {len(plan.sampler)}")
-        if (state.extra is None) == _is_stateful(plan.sampler):
+    def _plan_for(self, state: SavedState) -> Plan:
+        plan = self._make_plan(self.plan.length, self._ranks(), state.order.get("sampler"))
+        sampler, offset = plan.sampler, state.position.offset
+        check_order(state.order, _order(plan))
+        if sampler.random_access and offset > (total := sampler.length() or 0):
+            raise StateError(f"the state is at position {offset}, but an epoch has {total}")
+        if (state.extra is None) != (sampler.stateful is None):
             has = "has no state of its own" if state.extra is not None else "needs its own state, under 'extra'"
-            raise StateError(f"the state does not fit: {type(plan.sampler).__name__} {has}")
+            raise StateError(f"the state does not fit: {sampler.name} {has}")
         return plan
 
-    def restore(self, state: State) -> None:
-        plan = self._plan_for(state)
-        if state.extra is not None:
-            plan.sampler.load_state_dict(copy.deepcopy(state.extra))
-        self._saved, self._planned = state.order.get("sampler"), ((plan.length, self._ranks()), plan)
-        self._epoch = self._begun = None
-        self._left_at = self._samplers_epoch()
-
-    def run(self, progress: Progress, lease: WorkerLease[Any, Any], loop: Any) -> Iterator[tuple[Any, Any]]:
-        self.job.enter_epoch(progress.epoch, again=True)
-        plan = self._plan()
-        if self._foreign:
-            self._rewind(plan.sampler, progress)
-        if hasattr(plan.sampler, "_swap_epoch") and progress is not self._begun:
-            self._epoch_before = plan.sampler._swap_epoch(progress.epoch)
-        set_sampler_epoch(plan.sampler, progress.epoch)
-        self._epoch, self._begun, self._left_at = progress.epoch, progress, self._samplers_epoch()
-        here, next_epoch = (
-            Mark(progress.seed, progress.epoch, progress.position),
-            Mark(progress.seed, progress.epoch + 1, 0),
-        )
-        # Running a foreign sampler early could change it, and threads have one dataset, in one epoch at a time.
-        can_guess = not self._foreign and not (lease.config.backend == "threads" and self.job.epoch_hooks)
-        results = lease.run(self._tasks(plan, here), self._tasks(plan, next_epoch) if can_guess else ())
-        layout = self.job.source.layout()
-        if self._foreign or layout is None or not layout.cached or lease.config.backend == "ray":
+    def run(self, state: IteratorState, lease: WorkerLease, loop: Loop) -> Iterator[Result]:
+        job, here, config = self.job, state.position, lease.config
+        job.pass_seed = epoch_seed(here.seed, here.epoch)
+        job.enter_epoch(here.epoch, again=True)
+        plan = self.plan
+        if self._iterable is not None:
+            self._rewind(self._iterable, state)
+        if state is not self._begun:
+            self._epoch_before = plan.sampler.hooks._swap_epoch(here.epoch)
+        plan.sampler.set_epoch(here.epoch)
+        self._begun = state
+        self._note_sampler_epoch()
+        # Running an iterable sampler early could change it, and threads have one dataset, in one epoch at a time.
+        can_guess = config.persistent and not self._iterable and not (config.backend == "threads" and job.epoch_hooks)
+        following = self._tasks(plan, Position(here.seed, here.epoch + 1)) if can_guess else ()
+        results = lease.run(job, self._tasks(plan, here), following)
+        if self._iterable or config.backend == "ray" or (layout := job.source.layout()) is None or not layout.cached:
             return results
-        from batchline._sources.shard_ahead import LookAhead
+        from batchline._sources.look_ahead import LookAhead
 
-        ahead = LookAhead(layout, (task.indices for task in self._tasks(plan, here)))
-        return _fetching_ahead(results, ahead)
+        return _fetching_ahead(results, LookAhead(layout, (task.indices for task in self._tasks(plan, here))))
 
-    def wake(self, progress: Progress) -> None:
-        """All waiting is for the workers. A peek leaves the sampler as if its epoch had not begun."""
-        if self._planned and progress is self._begun and progress.was_peek and self._epoch_before is not None:
-            self._planned[1].sampler._swap_epoch(self._epoch_before)
-            self._epoch_before = None
-
-    def close(self) -> None:
-        """Nothing is kept between passes."""
-
-    def _rewind(self, sampler: Any, progress: Progress) -> None:
-        """Bring a foreign sampler to the epoch's start, where a peek or a broken wait has moved it on."""
-        again = self._begun is not None and (self._begun is progress or self._begun.was_peek)
-        if again and self._extra_at_start is not None:
-            sampler.load_state_dict(copy.deepcopy(self._extra_at_start))
-        self._extra_at_start = _extra(sampler)
+    def _rewind(self, sampler: SamplerAdapter, state: IteratorState) -> None:
+        """Bring an iterable sampler to the epoch's start, where a peek or a broken wait has moved it on."""
+        sampler.load(state.start.checkpoint)
+        state.record_start(sampler.state())
         if self._spent:
             raise EmptyError("the sampler is an iterator, and has been used: pass a list, or a class with __iter__")
-        self._spent = _is_one_shot(sampler)
+        self._spent = sampler.one_shot
 
-    def _tasks(self, plan: Plan, mark: Mark) -> Iterator[Task]:
-        return plan.tasks(*mark, current=lambda: self._epoch)
+    def wake(self, state: IteratorState) -> None:
+        """All waiting is for the workers. A peek leaves the sampler as if its epoch had not begun."""
+        if self._planned and state is self._begun and state.was_peek and self._epoch_before is not None:
+            self._planned[1].sampler.hooks._swap_epoch(self._epoch_before)
+            self._epoch_before = None
 
-    def task_at(self, where: Mark | State) -> Task:
-        """The task that follows a place. The loader stays where it is."""
-        mark, plan = (where.mark, self._plan_for(where)) if isinstance(where, State) else (where, self._plan())
-        told = self._epoch
-        if _is_stateful(plan.sampler):
-            extra = where.extra if isinstance(where, State) else self._extra_for(plan.sampler, mark.epoch)
+    def _sampler_epoch(self) -> int | None:
+        return None if self._begun is None else self._begun.start.epoch
+
+    def _tasks(self, plan: Plan, start: Position) -> Iterator[Task]:
+        return plan.tasks(start.seed, start.epoch, start.offset, self._sampler_epoch)
+
+    def order(self, start: Position) -> Iterator[object]:
+        """This rank's indices from `start` on, or under a batch sampler its lists of them."""
+        for task in self._tasks(self.plan, start):
+            listed = as_list(task.indices)
+            yield from [listed] if self._batching.batched else listed
+
+    def task_at(self, where: Position | SavedState) -> Task:
+        """The task that follows a position. The loader stays where it is."""
+        at, plan = (where.position, self._plan_for(where)) if isinstance(where, SavedState) else (where, self.plan)
+        told = self._sampler_epoch()
+        if plan.sampler.stateful is not None:
+            extra = where.extra if isinstance(where, SavedState) else self._state_for(plan.sampler, at.epoch)
             plan, told = copy.deepcopy(plan), None  # a state may bring an epoch of its own
-            if extra is not None:
-                plan.sampler.load_state_dict(copy.deepcopy(extra))
-        elif _is_one_shot(plan.sampler):
+            plan.sampler.load(extra)
+        elif plan.sampler.one_shot:
             raise TypeError(
                 "the sampler is an iterator, which cannot be replayed: pass a list, or a class with __iter__"
             )
-        for task in plan.tasks(*mark, current=lambda: told, single=True):
-            self._left_at = self._samplers_epoch() if self._epoch is None else self._left_at
+        for task in plan.tasks(at.seed, at.epoch, at.offset, lambda: told, single=True):
+            if self._begun is None:
+                self._note_sampler_epoch()
             return task
-        raise IndexError(f"this rank has no batch at position {mark.position} of epoch {mark.epoch}")
+        raise IndexError(f"this rank has no batch at position {at.offset} of epoch {at.epoch}")
 
-    def _extra_for(self, sampler: Any, epoch: int) -> Any:
+    def _state_for(self, sampler: SamplerAdapter, epoch: int) -> object:
         """A stateful sampler's state at an epoch's start, or `None` if its present one serves."""
         begun = self._begun
-        if not self._foreign:
-            known = not hasattr(sampler, "_remembers") or sampler._remembers(epoch)
-        elif begun is None or (epoch == begun.epoch + 1 and begun.ended):
+        if sampler.random_access:
+            known = sampler.hooks._remembers(epoch)
+        elif begun is None or (epoch == begun.start.epoch + 1 and begun.ended):
             return None
         else:
-            known = epoch == begun.epoch or any(hasattr(part, "set_epoch") for part in nested(sampler))
+            known = epoch == begun.start.epoch or sampler.epoch_setter() is not None
         if not known:
             raise Error(
-                f"{type(sampler).__name__} does not hold what it needs to rebuild epoch {epoch}: "
+                f"{sampler.name} does not hold what it needs to rebuild epoch {epoch}: "
                 "pass batch() a state that was saved in that epoch"
             )
-        return self._extra_at_start
+        return begun and begun.start.checkpoint
 
-    def task_after(self, state: State) -> Task:
+    def task_after(self, state: SavedState) -> Task:
         """The next task of a run that resumed from the state: at an epoch's end, that is the next epoch's first."""
+        seed, epoch, offset, _ = state.position
         try:
             return self.task_at(state)
         except IndexError:
-            plan = self._plan()
-            if not hasattr(plan.sampler, "__len__") or plan.partition.runs(state.mark.position, len(plan.sampler)):
+            if (total := self.plan.sampler.length()) is None or self.plan.partition.runs(offset, total):
                 raise
-        return self.task_at(state._replace(mark=Mark(state.mark.seed, state.mark.epoch + 1, 0)))
+        return self.task_at(state._replace(position=Position(seed, epoch + 1)))
 
-    def load(self, task: Task) -> Any:
+    def load(self, task: Task) -> Loaded:
         """The task's result, computed here."""
         before = self.job.enter_epoch(task.epoch)
         try:
@@ -247,22 +231,15 @@ class IndexedFeed:
             self.job.enter_epoch(before)
 
 
-def _fetching_ahead(results: Iterator[Any], ahead: Any) -> Iterator[Any]:
+def _order(plan: Plan) -> StateDict:
+    order = {"length": plan.length, "sampler": brief(plan.sampler.fingerprint())}
+    shares = plan.own_share[1] if plan.own_share[1] > 1 else plan.sampler.replicas()
+    return order if shares == 1 else {**order, "presplit": shares}
+
+
+def _fetching_ahead(results: Iterator[Result], ahead: "LookAhead") -> Iterator[Result]:
     with contextlib.closing(ahead):
         ahead.advance()
         for result in results:
             yield result
             ahead.advance()
-
-
-def _is_one_shot(sampler: Any) -> bool:
-    # A class of the user's with __next__ may well start afresh in __iter__.
-    return isinstance(sampler, Iterator) and type(sampler).__module__ in ("builtins", "itertools")
-
-
-def _is_stateful(sampler: Any) -> bool:
-    return hasattr(sampler, "state_dict") and hasattr(sampler, "load_state_dict")
-
-
-def _extra(sampler: Any) -> Any:
-    return copy.deepcopy(sampler.state_dict()) if _is_stateful(sampler) else None

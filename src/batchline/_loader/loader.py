@@ -2,24 +2,28 @@
 
 import copy
 import weakref
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from typing import Any, Literal, Self
+from collections.abc import AsyncIterator, Iterator, Mapping
+from typing import Literal, Self, cast
 
+from batchline._collate.fieldwise import Spec
 from batchline._errors import EmptyError, Error, integer
-from batchline._loader.cursor import Cursor, Mark
-from batchline._loader.feed import Feed
-from batchline._loader.indexed import IndexedFeed
-from batchline._loader.job import BatchJob, Processing
-from batchline._loader.options import Batching, Destination, ErrorPolicy, Placement, checked_workers
-from batchline._loader.passes import Pass, Setup, Stats
+from batchline._loader.indexed import IndexedProducer
+from batchline._loader.iterator import EpochIterator, LoaderContext, Stats
+from batchline._loader.job import IndexedJob, WorkerInit
+from batchline._loader.options import Batching, ErrorPolicy, Placement, ProcessGroup, StartMethod, checked_workers
+from batchline._loader.position import EpochTracker, Position
+from batchline._loader.processing import Processing
+from batchline._loader.producer import SavingProducer
 from batchline._loader.sampler_view import SamplerView
-from batchline._loader.staging import Stage
+from batchline._loader.staging import checked_staging
 from batchline._loader.state import parse
 from batchline._native.core import free_idle_memory
-from batchline._order.iterable import as_indices
+from batchline._order.adapter import AnySampler
+from batchline._order.iterable import Keys, as_keys
 from batchline._order.plan import Task
 from batchline._sources.adapt import as_dataset
 from batchline._sources.dataset import is_indexed
+from batchline._types import Batch, StateDict
 from batchline._workers.failure import Failure
 from batchline._workers.numa import Numa
 
@@ -30,7 +34,7 @@ class DataLoader:
     Args:
         dataset: An array or tensor, a tuple or dict of them, a table, anything with `__len__` and `__getitem__`,
             or a stream.
-        batch_size: Samples in each rank's batch. `None` hands samples over one by one.
+        batch_size: Samples in each rank's batch. `None` gives samples one by one.
         shuffle: A new order each epoch.
         sampler: The order, as a `Sampler` or any iterable of indices.
         batch_sampler: The batches, in place of `batch_size`, `shuffle` and `sampler`.
@@ -51,25 +55,25 @@ class DataLoader:
         distributed: `True` splits the data over the launcher's ranks, a process group over its own, `False` not at all.
         rank: This rank, with `world_size`, in place of asking the launcher.
         world_size: The number of ranks.
-        presplit: Whether a foreign sampler or an `IterableDataset` already gives each rank its own share.
+        presplit: Whether an iterable sampler or an `IterableDataset` already gives each rank its own share.
         even_steps: Give every rank the same number of steps.
         output: "numpy", "torch" or "jax". `None` means torch where samples hold tensors or there is a device.
         device: Where batches are copied to, one step ahead of their use.
-        pin_memory: Hand over batches in pinned memory.
+        pin_memory: Put batches in pinned memory.
     """
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: object,
         batch_size: int | None = 1,
         shuffle: bool = False,
         *,
-        sampler: Any = None,
-        batch_sampler: Any = None,
+        sampler: AnySampler | None = None,
+        batch_sampler: AnySampler | None = None,
         drop_last: bool = False,
         seed: int | None = None,
-        transform: Any = None,
-        collate_fn: Any = None,
+        transform: Spec = None,
+        collate_fn: Spec = None,
         on_error: Literal["raise", "skip", "replace"] = "raise",
         max_errors: int | float | None = 100,
         num_workers: int | Literal["auto"] = 0,
@@ -77,16 +81,16 @@ class DataLoader:
         prefetch_factor: int = 2,
         persistent_workers: bool = False,
         timeout: float | None = None,
-        worker_init_fn: Callable[[int], object] | None = None,
-        multiprocessing_context: Any = None,
+        worker_init_fn: WorkerInit = None,
+        multiprocessing_context: StartMethod = None,
         numa: bool | Numa | None = None,
-        distributed: Any = None,
+        distributed: bool | ProcessGroup | None = None,
         rank: int | None = None,
         world_size: int | None = None,
         presplit: bool | None = None,
         even_steps: bool = True,
         output: Literal["numpy", "torch", "jax"] | None = None,
-        device: Any = None,
+        device: object = None,
         pin_memory: bool = False,
     ) -> None:
         batching = Batching.checked(batch_size, shuffle, sampler, batch_sampler, drop_last, even_steps, presplit)
@@ -96,157 +100,155 @@ class DataLoader:
             raise TypeError(f"worker_init_fn must be a function, not {worker_init_fn!r}")
         if worker_init_fn is not None and backend == "auto":
             backend = "processes"  # such functions seed global generators, and ask PyTorch which worker this is
-        config = checked_workers(
+        workers = checked_workers(
             num_workers, backend, prefetch_factor, persistent_workers, timeout, multiprocessing_context, numa
         )
-        processing = Processing(
-            transform, collate_fn, batching.batched or batching.batch_size is not None, errors.action
-        )
-        source = as_dataset(dataset)
-        if is_indexed(source, sized=batching.sampler is None):
-            feed: Feed = IndexedFeed(
-                BatchJob(source, processing, backend != "threads", worker_init_fn), batching, ranks
-            )
+        processing = Processing(transform, collate_fn, batching.batched or batching.batch_size is not None, on_error)
+        self._dataset = dataset = as_dataset(dataset)
+        self._batching, self._processing = batching, processing
+        self._producer: SavingProducer
+        if is_indexed(dataset, sized=batching.sampler is None):
+            job = IndexedJob(dataset, processing, backend != "threads", worker_init_fn)
+            self._producer = IndexedProducer(job, batching, ranks)
         else:
-            from batchline._loader.stream_feed import stream_feed
+            from batchline._loader.stream import stream_producer
 
-            feed = stream_feed(source, processing, batching, ranks, config, worker_init_fn)
-        cursor = Cursor(None if seed is None else _seed(seed), ranks)
-        self._batching = batching
-        self._setup = Setup(feed, cursor, ranks, config, errors, Destination.checked(output, device, pin_memory))
-        self._passes: weakref.WeakSet[Pass] = weakref.WeakSet()
+            self._producer = stream_producer(dataset, processing, batching, ranks, workers, worker_init_fn)
+        self._tracker = EpochTracker(None if seed is None else _seed(seed), ranks)
+        staging = checked_staging(output, device, pin_memory)
+        self._context = LoaderContext(self._tracker, ranks, workers, staging, errors)
+        self._iterators: weakref.WeakSet[EpochIterator] = weakref.WeakSet()
 
-    def __iter__(self) -> Iterator[Any]:
-        return self._new_pass()
+    def __iter__(self) -> Iterator[Batch]:
+        return self._new_iterator()
 
-    def __aiter__(self) -> AsyncIterator[Any]:
-        from batchline._loader.async_pass import AsyncPass
+    def __aiter__(self) -> AsyncIterator[Batch]:
+        from batchline._loader.async_iterator import AsyncEpochReader
+        from batchline._stream.async_iterator import AsyncAdapter
 
-        return AsyncPass(self._new_pass(), self._setup.stats)
+        return AsyncAdapter(AsyncEpochReader(self._new_iterator()))
 
-    def _new_pass(self) -> Pass:
-        feed = self._setup.feed
-        if isinstance(feed, IndexedFeed) and (epoch := feed.epoch_from_sampler()) is not None:
+    def _new_iterator(self) -> EpochIterator:
+        if isinstance(self._producer, IndexedProducer) and (epoch := self._producer.epoch_from_sampler()) is not None:
             self.set_epoch(epoch)
-        self._passes.add(new := Pass(self._setup))
-        return new
+        self._iterators.add(iterator := EpochIterator(self._producer, self._context))
+        return iterator
 
     def __len__(self) -> int:
         """This rank's steps in a whole epoch."""
-        partition, total = self._setup.feed.extent()
-        return partition.steps(total)
+        return self._producer.length().steps
 
     def __bool__(self) -> bool:
         return True  # without this, `if loader:` would ask a stream for its length
 
     @property
-    def dataset(self) -> Any:
-        return self._setup.feed.dataset
+    def dataset(self) -> object:
+        return self._dataset
 
     @property
     def batch_size(self) -> int | None:
         return self._batching.batch_size
 
     @property
-    def batch_sampler(self) -> Any:
+    def batch_sampler(self) -> AnySampler | None:
         """The one that was given, if any."""
         return self._batching.sampler if self._batching.batched else None
 
     @property
-    def sampler(self) -> Any:
+    def sampler(self) -> SamplerView:
         """The sampler or batch sampler in use. Its `set_epoch` is the loader's."""
-        return SamplerView(self._setup.feed, self._setup.cursor)
+        return SamplerView(self._producer, self._tracker)
 
     @property
     def seed(self) -> int:
         """Assigning it counts from the next pass."""
-        return self._setup.cursor.seed
+        return self._tracker.seed
 
     @seed.setter
     def seed(self, seed: int) -> None:
-        self._setup.cursor.seed = _seed(seed)
+        self._tracker.seed = _seed(seed)
 
     @property
     def num_samples(self) -> int:
         """The positions in an epoch, over all ranks."""
-        return self._setup.feed.extent()[1]
+        return self._producer.length().positions
 
     @property
     def epoch(self) -> int:
         """The epoch that the state stands in."""
-        return self._setup.cursor.epoch
+        return self._tracker.epoch
 
     @property
     def step(self) -> int:
         """How many steps of an uninterrupted epoch, under this loader's settings, lie before the state."""
-        return self._setup.feed.step_at(self._setup.cursor.mark.position)
+        return self._producer.step_at(self._tracker.position.offset)
 
     def set_epoch(self, epoch: int) -> None:
         """Pick the next pass's epoch. A loaded position in that epoch is kept."""
-        self.sampler.set_epoch(epoch)
+        self._tracker.set_epoch(epoch)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """What the consumer has received, as a small JSON value that is equal on all ranks."""
-        cursor = self._setup.cursor
-        return self._setup.feed.save(cursor.mark, cursor.running).as_dict()
+        return self._producer.save(self._tracker.position).as_dict()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, object]) -> None:
         """Make the next pass continue from a state, whose seed is adopted."""
-        parsed = parse(state)
-        self._setup.feed.restore(parsed)
-        self._setup.cursor.load(parsed.mark)
+        self._tracker.load(self._producer.restore(parse(state)))
 
-    def indices(self, step: int | None = None, epoch: int | None = None) -> Any:
+    def indices(self, step: int | None = None, epoch: int | None = None) -> Keys:
         """The dataset's indices in this rank's batch at a step; with no arguments, in the batch last handed out."""
-        task, progress = self._task(step, epoch), self._setup.cursor.progress
-        return as_indices(task.indices if step is not None or progress is None else progress.indices)
+        task, current = self._task(step, epoch), self._tracker.current
+        return as_keys(task.indices if step is not None or current is None else cast(Keys, current.indices))
 
     def batch(
-        self, step: int | None = None, epoch: int | None = None, *, state: Mapping[str, Any] | None = None
-    ) -> Any:
+        self, step: int | None = None, epoch: int | None = None, *, state: Mapping[str, object] | None = None
+    ) -> Batch:
         """Rebuild one batch without those before it: that of a step, that after a state, or the one last handed out."""
         if state is not None and (step is not None or epoch is not None):
             raise TypeError("batch() takes a step and an epoch, or a state, not both")
-        feed = self._indexed()
-        task = self._task(step, epoch) if state is None else feed.task_after(parse(state))
-        if feed.job.epoch_hooks and task.epoch != self.epoch and any(live.shares_dataset for live in self._passes):
+        producer = self._indexed()
+        task = self._task(step, epoch) if state is None else producer.task_after(parse(state))
+        if producer.job.epoch_hooks and task.epoch != self.epoch and any(it.shares_dataset for it in self._iterators):
             raise Error(f"cannot set the dataset to epoch {task.epoch} while worker threads read it in another")
         try:
-            batch, indices, _ = feed.load(task)
+            batch, indices, _ = producer.load(task)
         except Exception as error:
             raise Failure(error).error  # noqa: B904  # the same exception, unless it would end the caller's loop
         if not len(indices):
-            raise EmptyError(f"no sample is left of {feed.job.describe(task, -1)}")
-        return Stage(self._setup.destination).whole(batch)
+            raise EmptyError(f"no sample is left of {batch}")
+        if self._context.staging is None:
+            return batch
+        staging = self._context.staging()
+        return staging.finish(staging.begin(batch))
 
-    def _indexed(self) -> IndexedFeed:
-        if not isinstance(feed := self._setup.feed, IndexedFeed):
+    def _indexed(self) -> IndexedProducer:
+        if not isinstance(self._producer, IndexedProducer):
             raise TypeError("a stream has no indices, so its batches cannot be had on demand")
-        return feed
+        return self._producer
 
     def _task(self, step: int | None, epoch: int | None) -> Task:
-        feed, cursor = self._indexed(), self._setup.cursor
+        producer, tracker = self._indexed(), self._tracker
         if step is None:
             if epoch is not None:
                 raise TypeError("an epoch needs a step to go with it")
-            if cursor.progress is None or not isinstance(cursor.progress.last, Task):
+            if tracker.current is None or not isinstance(tracker.current.last, Task):
                 raise IndexError("no batch has been handed out in this pass yet; name a step")
-            return cursor.progress.last
-        chosen = cursor.epoch if epoch is None else integer("epoch", epoch, 0, 2**63 - 1)
-        return feed.task_at(Mark(cursor.mark.seed, chosen, feed.start_of(integer("step", step))))
+            return tracker.current.last
+        chosen = tracker.epoch if epoch is None else integer("epoch", epoch, 0, 2**63 - 1)
+        return producer.task_at(Position(tracker.position.seed, chosen, producer.offset_of(integer("step", step))))
 
     def stats(self) -> Stats:
         """Totals so far: `batches`, `samples`, `wait_seconds`, `errors` and `restarts`."""
-        for live in list(self._passes):
-            live.count_restarts()
-        return copy.copy(self._setup.stats)
+        for iterator in list(self._iterators):
+            iterator.count_restarts()
+        return copy.copy(self._context.stats)
 
     def close(self) -> None:
         """End all workers and iterators, and free their memory. The state stays, and a new pass starts new workers."""
-        for live in list(self._passes):
-            live.close()
-        self._setup.feed.close()
-        self._setup.manager.close()
+        for iterator in list(self._iterators):
+            iterator.close()
+        self._producer.close()
+        self._context.manager.close()
         free_idle_memory()
 
     def __enter__(self) -> Self:
@@ -255,11 +257,11 @@ class DataLoader:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_passes": None}
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_iterators": None}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _passes=weakref.WeakSet())
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state, _iterators=weakref.WeakSet())
 
 
 def _seed(seed: int) -> int:

@@ -1,19 +1,33 @@
 """The constructor's arguments, checked once, as the records that the layers take."""
 
 import numbers
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Protocol, TypeAlias, runtime_checkable
 
 from batchline._context.ranks import Ranks, detect
 from batchline._errors import choice, integer
+from batchline._order.adapter import AnySampler, is_random_access
 from batchline._order.partition import RankPartition
 from batchline._workers.numa import Numa
 from batchline._workers.protocol import WorkerConfig
 
+if TYPE_CHECKING:
+    from multiprocessing.context import BaseContext
+
+StartMethod: TypeAlias = "str | BaseContext | None"
+
 _FOREVER = 1e9  # seconds: a lock cannot wait much longer
 
 
-def flag(name: str, value: Any) -> bool:
+@runtime_checkable
+class ProcessGroup(Protocol):
+    def rank(self) -> int: ...
+
+    def size(self) -> int: ...
+
+
+def flag(name: str, value: object) -> bool:
     if value not in (True, False, None):
         raise TypeError(f"{name} must be True or False, not {value!r}")
     return bool(value)
@@ -25,7 +39,7 @@ class Batching:
 
     batch_size: int | None
     shuffle: bool
-    sampler: Any
+    sampler: AnySampler | None
     batched: bool  # whether `sampler` is a batch sampler
     drop_last: bool
     even_steps: bool
@@ -33,7 +47,14 @@ class Batching:
 
     @classmethod
     def checked(
-        cls, batch_size: Any, shuffle: Any, sampler: Any, batch_sampler: Any, drop_last: Any, even: Any, presplit: Any
+        cls,
+        batch_size: int | None,
+        shuffle: bool,
+        sampler: AnySampler | None,
+        batch_sampler: AnySampler | None,
+        drop_last: bool,
+        even: bool,
+        presplit: bool | None,
     ) -> "Batching":
         shuffle, drop_last = flag("shuffle", shuffle), flag("drop_last", drop_last)
         size = None if batch_size is None else integer("batch_size", batch_size, 1)
@@ -43,12 +64,12 @@ class Batching:
         if sampler is not None and shuffle:
             raise ValueError("a sampler decides the order, so it cannot go with shuffle=True")
         name, given = ("batch_sampler", batch_sampler) if batched else ("sampler", sampler)
-        ours, other = ("batches_at", "indices_at") if batched else ("indices_at", "batches_at")
-        if given is not None and not hasattr(given, ours):
-            if hasattr(given, other):
+        if given is not None and not is_random_access(given, batched):
+            if is_random_access(given, not batched):
                 raise TypeError(f"pass {type(given).__name__} as {'sampler' if batched else 'batch_sampler'}=")
-            if isinstance(given, str | bytes) or not (hasattr(given, "__iter__") or hasattr(given, "__getitem__")):
-                raise TypeError(f"{name} must have {ours}() or be iterable, and {given!r:.200} is neither")
+            if isinstance(given, str | bytes) or not (isinstance(given, Iterable) or hasattr(given, "__getitem__")):
+                method = "batches_at" if batched else "indices_at"
+                raise TypeError(f"{name} must have {method}() or be iterable, and {given!r:.200} is neither")
         split = None if presplit is None else flag("presplit", presplit)
         return cls(None if batched else size, shuffle, given, batched, drop_last, flag("even_steps", even), split)
 
@@ -59,23 +80,23 @@ class Batching:
 class Placement:
     """Which rank this loader is. It asks late, and again until a launcher answers: Lightning starts ranks late."""
 
-    def __init__(self, distributed: Any, rank: Any, world_size: Any) -> None:
+    def __init__(self, distributed: bool | ProcessGroup | None, rank: int | None, world_size: int | None) -> None:
         self._distributed = distributed
         self._known: Ranks | None = None
-        group = hasattr(distributed, "rank") and hasattr(distributed, "size")
-        if not group and distributed not in (None, True, False):
+        group = distributed if isinstance(distributed, ProcessGroup) else None
+        if group is None and distributed not in (None, True, False):
             raise TypeError(
                 f"distributed must be True, False or a process group that has this rank, not {distributed!r}"
             )
         if (rank is None) != (world_size is None):
             raise ValueError("rank and world_size go together")
         if rank is not None:
-            if group or distributed is False:
+            if group is not None or distributed is False:
                 raise ValueError("rank and world_size cannot go with distributed=False or a process group")
             size = integer("world_size", world_size, 1)
             self._known = Ranks(integer("rank", rank, 0, size - 1), size)
-        elif group:
-            self._known, self._distributed = Ranks(distributed.rank(), distributed.size()), True
+        elif group is not None:
+            self._known, self._distributed = Ranks(group.rank(), group.size()), True
         elif distributed is False:
             self._known = Ranks()
 
@@ -96,11 +117,11 @@ class Placement:
 
 @dataclass(frozen=True, slots=True)
 class ErrorPolicy:
-    action: str
-    limit: int | float | None  # a count, or as a float a fraction of the epoch
+    action: str = "raise"
+    limit: int | float | None = None  # a count, or as a float a fraction of the epoch
 
     @classmethod
-    def checked(cls, on_error: Any, max_errors: Any) -> "ErrorPolicy":
+    def checked(cls, on_error: str, max_errors: object) -> "ErrorPolicy":
         choice("on_error", on_error, "raise", "skip", "replace")
         if max_errors is None:
             return cls(on_error, None)
@@ -112,7 +133,13 @@ class ErrorPolicy:
 
 
 def checked_workers(
-    num_workers: Any, backend: Any, prefetch_factor: Any, persistent: Any, timeout: Any, context: Any, numa: Any
+    num_workers: int | str,
+    backend: str,
+    prefetch_factor: int | None,
+    persistent: bool,
+    timeout: float | None,
+    context: StartMethod,
+    numa: bool | Numa | None,
 ) -> WorkerConfig:
     """With a count of -1 for "auto", and perhaps a backend of "auto": see `settled`."""
     choice("backend", backend, "auto", "threads", "processes", "ray")
@@ -147,7 +174,7 @@ def checked_workers(
 
 
 def settled(config: WorkerConfig, ranks: Ranks, user_code: bool, off_thread: bool) -> WorkerConfig:
-    """The crew for one pass. `off_thread` says that loading must not run in the caller's thread."""
+    """The workers for one pass. `off_thread` says that loading must not run in the caller's thread."""
     count = config.count
     if count < 0 and config.backend == "ray":
         from batchline._workers.actor_cluster import share_of_cluster
@@ -161,30 +188,3 @@ def settled(config: WorkerConfig, ranks: Ranks, user_code: bool, off_thread: boo
         count = max(count, 1)
     backend = config.backend if config.backend != "auto" else "processes" if user_code else "threads"
     return replace(config, count=count, backend=backend, rank=ranks.rank, world_size=ranks.world_size)
-
-
-@dataclass(frozen=True, slots=True)
-class Destination:
-    output: str | None
-    device: Any
-    pin: bool
-
-    @classmethod
-    def checked(cls, output: Any, device: Any, pin_memory: Any) -> "Destination":
-        choice("output", output, None, "numpy", "torch", "jax")
-        pin = flag("pin_memory", pin_memory)
-        if output is None and (pin or device is not None):
-            output = "torch"
-        if (pin and output != "torch") or (device is not None and output == "numpy"):
-            raise ValueError(f"{'pin_memory' if pin else 'device'} cannot go with output={output!r}")
-        if output is None:
-            return cls(None, None, False)
-        from batchline._device.output import converter
-
-        converter(output, device)
-        if output == "torch" and (pin or device is not None):
-            from batchline._device.transfer import can_pin, torch_device
-
-            device = None if device is None else torch_device(device)
-            return cls(output, None if device is None or device.type == "cpu" else device, pin and can_pin())
-        return cls(output, device, False)

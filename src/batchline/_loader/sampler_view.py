@@ -1,62 +1,66 @@
 """What `loader.sampler` is."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
 
-from batchline._errors import integer
-from batchline._loader.cursor import Cursor
-from batchline._loader.feed import Feed
-from batchline._loader.indexed import IndexedFeed
+from batchline._loader.indexed import IndexedProducer
+from batchline._loader.position import EpochTracker
+from batchline._loader.producer import BatchProducer
+from batchline._types import Sample
 
 
 class SamplerView:
     """The loader's sampler in all but `set_epoch`, which picks the loader's epoch: Lightning calls only that."""
 
-    __slots__ = ("_cursor", "_feed")
-    _cursor: Cursor
-    _feed: Feed
+    __slots__ = ("_producer", "_tracker")
+    _producer: BatchProducer
+    _tracker: EpochTracker
 
-    def __init__(self, feed: Feed, cursor: Cursor) -> None:
-        object.__setattr__(self, "_feed", feed)
-        object.__setattr__(self, "_cursor", cursor)
+    def __init__(self, producer: BatchProducer, tracker: EpochTracker) -> None:
+        object.__setattr__(self, "_producer", producer)
+        object.__setattr__(self, "_tracker", tracker)
 
     def set_epoch(self, epoch: int) -> None:
-        self._cursor.set_epoch(integer("epoch", epoch, 0, 2**63 - 1))
+        self._tracker.set_epoch(epoch)
+
+    def _viewed(self) -> object:
+        """`None` for a stream."""
+        return self._producer.plan.sampler.sampler if isinstance(self._producer, IndexedProducer) else None
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return SamplerView if self._feed.sampler is None else type(self._feed.sampler)
+        return SamplerView if (sampler := self._viewed()) is None else type(sampler)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._feed.sampler, name)
+    def __getattr__(self, name: str) -> Sample:
+        return getattr(self._viewed(), name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._feed.sampler, name, value)
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._viewed(), name, value)
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _same, (self._feed.sampler,)
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
+        return _same, (self._viewed(),)
 
     def __bool__(self) -> bool:
         return True
 
     def __len__(self) -> int:
-        return self._feed.extent()[1]
+        return self._producer.length().positions
 
-    def __iter__(self) -> Iterator[Any]:
-        sampler = self._feed.sampler
-        if isinstance(self._feed, IndexedFeed) and not hasattr(sampler, "__iter__"):
-            return self._feed.order(self._cursor.mark._replace(position=0))
-        return iter(sampler)
+    def __iter__(self) -> Iterator[Sample]:
+        if isinstance(sampler := self._viewed(), Iterable):
+            return iter(sampler)
+        if not isinstance(self._producer, IndexedProducer):
+            raise TypeError("a stream has no sampler")
+        return self._producer.order(self._tracker.position._replace(offset=0))
 
     def __eq__(self, other: object) -> bool:
-        return self._feed.sampler is (other._feed.sampler if type(other) is SamplerView else other)
+        return self._viewed() is (other._viewed() if type(other) is SamplerView else other)
 
     def __hash__(self) -> int:
-        return id(self._feed)
+        return id(self._producer)
 
     def __repr__(self) -> str:
-        return repr(self._feed.sampler)
+        return repr(self._viewed())
 
 
-def _same(sampler: Any) -> Any:
+def _same(sampler: object) -> object:
     return sampler

@@ -1,63 +1,94 @@
-"""Between the workers and the consumer: the output's kind, and the copy to a device one step ahead."""
+"""Between the workers and the consumer: the output's kind, pinning, and the copy to a device one step ahead."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Protocol
 
 from batchline._context.running import WorkerInfo
-from batchline._device.output import converter
-from batchline._loader.options import Destination
+from batchline._errors import choice
+from batchline._loader.options import flag
+from batchline._loader.producer import Loaded, Result
+from batchline._types import Batch
 from batchline._workers.failure import Failure
 from batchline._workers.manager import WorkerLease, WorkerManager
 from batchline._workers.protocol import AnyWorker, WorkerConfig
 
 
-class Stage:
-    """Made on the consumer's thread, whose current device it takes. It is also the job of its own copying thread."""
+class Staging(Protocol):
+    """Made for each pass on the consumer's thread, whose current device it takes."""
 
+    threaded: bool  # whether `begin` runs on a thread of its own, one batch ahead of the consumer
+
+    def begin(self, batch: Batch, /) -> Batch: ...
+
+    def finish(self, begun: Batch, /) -> Batch:
+        """On the consumer's thread: the batch, ready for use."""
+
+
+def staged(results: Iterator[Result], staging: Staging) -> Iterator[Result]:
+    """The results, with `staging.begin` applied by a thread."""
+    lease = WorkerLease(WorkerManager(), WorkerConfig(1, "threads", prefetch_factor=1))
+    try:
+        for task, begun in lease.run(_StagingJob(staging), map(AnyWorker, results)):
+            yield task.value[0], begun
+            del task, begun
+    finally:
+        lease.interrupt()
+        lease.end(sound=False)
+
+
+class _StagingJob:
     gathering = None
 
-    def __init__(self, destination: Destination) -> None:
-        self._convert = converter(destination.output, destination.device)
-        self._transfer = None
-        self._ahead = destination.pin or destination.device is not None
-        self._lease: WorkerLease[Any, Any] | None = None
-        if self._ahead and destination.output == "torch":
-            from batchline._device.transfer import Transfer
-
-            self._transfer = Transfer(destination.device, destination.pin)
-
-    def run(self, results: Iterator[tuple[Any, Any]]) -> Iterator[tuple[Any, Any]]:
-        if not self._ahead:
-            return results
-        self._lease = WorkerLease(WorkerManager(), WorkerConfig(1, "threads", prefetch_factor=1), self)
-        return ((item.value[0], staged) for item, staged in self._lease.run(map(AnyWorker, results)))
+    def __init__(self, staging: Staging) -> None:
+        self._begin = staging.begin
 
     def start(self, info: WorkerInfo, own_process: bool) -> None:
-        """The copying thread needs no set-up."""
+        """The thread needs no set-up."""
 
-    def __call__(self, item: AnyWorker[tuple[Any, Any]]) -> Any:
-        result = item.value[1]
-        return result if isinstance(result, Failure) or not len(result[1]) else (self._begin(result[0]), *result[1:])
+    def __call__(self, task: AnyWorker[Result]) -> Loaded | Failure:
+        loaded = task.value[1]
+        return loaded if isinstance(loaded, Failure) or not len(loaded[1]) else (self._begin(loaded[0]), *loaded[1:])
 
-    def describe(self, task: Any, place: int) -> str:
-        return "the copy to the device"
+    def describe(self, task: AnyWorker[Result], place: int) -> str:
+        return "the copy to pinned memory or the device"
 
-    def _begin(self, batch: Any) -> Any:
+
+class DeviceStaging(Staging):
+    def __init__(self, output: str, device: object, pin: bool) -> None:
+        from batchline._device.output import converter
+
+        self._convert = converter(output, device)
+        self._transfer = None
+        self.threaded = pin or device is not None
+        if self.threaded and output == "torch":
+            from batchline._device.transfer import Transfer
+
+            self._transfer = Transfer(device, pin)
+
+    def begin(self, batch: Batch, /) -> Batch:
         batch = batch if self._convert is None else self._convert(batch)
         return batch if self._transfer is None else self._transfer.begin(batch)
 
-    def finish(self, batch: Any) -> Any:
-        """On the consumer's thread: a batch from `run`, ready for use."""
-        if not self._ahead:
-            batch = self._begin(batch)
-        return batch if self._transfer is None else self._transfer.finish(batch)
+    def finish(self, begun: Batch, /) -> Batch:
+        return begun if self._transfer is None else self._transfer.finish(begun)
 
-    def whole(self, batch: Any) -> Any:
-        """The same for a batch that has not been through `run`."""
-        return self.finish(self._begin(batch) if self._ahead else batch)
 
-    def end(self) -> None:
-        lease, self._lease = self._lease, None
-        if lease is not None:
-            lease.interrupt()
-            lease.end(False)
+def checked_staging(output: str | None, device: object, pin_memory: bool) -> Callable[[], Staging] | None:
+    """What makes each pass's staging, or `None` if batches go out as they are."""
+    choice("output", output, None, "numpy", "torch", "jax")
+    pin = flag("pin_memory", pin_memory)
+    if output is None and not pin and device is None:
+        return None
+    output = output or "torch"
+    if (pin and output != "torch") or (device is not None and output == "numpy"):
+        raise ValueError(f"{'pin_memory' if pin else 'device'} cannot go with output={output!r}")
+    from batchline._device.output import converter
+
+    converter(output, device)  # a missing package or device should stop the program here
+    if output == "torch" and (pin or device is not None):
+        from batchline._device.transfer import can_pin, torch_device
+
+        found = None if device is None else torch_device(device)
+        device, pin = None if found is None or found.type == "cpu" else found, pin and can_pin()
+    return partial(DeviceStaging, output, device, pin)

@@ -1,1 +1,1 @@
-"""Samplers, and the dealing of positions to ranks and steps. No I/O."""
+"""Samplers, and the partition of positions over ranks and steps. No I/O."""

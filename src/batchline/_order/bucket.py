@@ -12,13 +12,14 @@ from batchline._native import core
 from batchline._order.basic import MOST_POSITIONS
 from batchline._order.inputs import amounts, digest, integers, positive, refuse, starts_of
 from batchline._order.parts import key_for, members_by_group, shuffle_within
+from batchline._order.protocol import Fingerprint, SamplerHooks
 from batchline._types import Indices
 
 # Lengths within this fraction of one another count as equal, so that batches vary even where no two lengths are.
 _BAND_WIDTH = 1 / 64
 
 
-class BucketSampler:
+class BucketSampler(SamplerHooks):
     """A batch sampler that puts similar `lengths` together, so that little goes to padding.
 
     A batch has at most `batch_size` samples, and its size times its longest length is at most `max_tokens`; give one
@@ -75,7 +76,7 @@ class BucketSampler:
         limits = {"batch_size": self._batch_size, "max_tokens": self._max_tokens}
         return {"kind": "bucket", "n": len(self._members), "lengths": self._digest, **limits, "run": self._run}
 
-    def _adapt(self, world_size: int, saved: dict[str, Any] | None) -> Self:
+    def _adapt(self, world_size: int, saved: Fingerprint | None) -> Self:
         """A loaded state's `run` wins, so that `run=world_size` resumes on another number of ranks."""
         run = saved.get("run") if saved and saved.get("kind") == "bucket" else None
         if type(run) is not int or not 0 < run <= MOST_POSITIONS:

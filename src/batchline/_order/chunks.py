@@ -1,6 +1,7 @@
 """The shuffle over chunks that are decoded, whose number of lanes follows from their size. It is a stored order."""
 
 import copy
+from collections.abc import Mapping
 from typing import Self
 
 import numpy as np
@@ -25,7 +26,7 @@ class ChunkSampler(ShardSampler):
         self._order, self._chunks, self._chunk_bytes = order, int(np.count_nonzero(counts)), chunk_bytes
         super().__init__(counts, chunk_lanes(self._chunks, chunk_bytes, 1))
 
-    def _adapt(self, world_size: int, saved: dict[str, object] | None) -> Self:
+    def _adapt(self, world_size: int, saved: Mapping[str, object] | None) -> Self:
         sampler = copy.copy(self)
         sampler._asked_lanes = chunk_lanes(self._chunks, self._chunk_bytes, world_size)
         return ShardSampler._adapt(sampler, world_size, saved)

@@ -12,6 +12,7 @@ from batchline._native import sampling
 from batchline._order.basic import MOST_POSITIONS
 from batchline._order.inputs import frozen, integers, positive, reals, refuse
 from batchline._order.parts import Proportional
+from batchline._order.protocol import SamplerHooks
 from batchline._types import Indices
 
 
@@ -33,7 +34,7 @@ class _Scores:
         return base64.b64encode(self.values.astype("<f8", copy=False).data).decode()
 
 
-class ImportanceSampler:
+class ImportanceSampler(SamplerHooks):
     """Draws index i, with replacement, in proportion to `exp(scores[i] / temperature)`.
 
     A score of `-inf` is never drawn. An epoch has `num_samples` draws: by default one for each score.

@@ -3,57 +3,56 @@
 import contextlib
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
-from batchline._context.seeding import (
-    Restore,
-    default_generator,
-    kept_globals,
-    mark_globals,
-    seed_globals,
-)
+from batchline._context.own_globals import OwnGlobals
+from batchline._context.seeding import default_generator
 from batchline._native.core import mix
+from batchline._order.adapter import SamplerAdapter, nested
+from batchline._types import Indices, Sample
 
-# Items are read this many at a time. Stand-ins come from the same block, so it is part of the stored order.
+if TYPE_CHECKING:
+    import torch
+
+# A batch's indices. A dataset may well take other keys than integers, and those stay in a list.
+Keys: TypeAlias = Indices | list[Sample]
+
+# Items are read this many at a time. Replacements come from the same block, so it is part of the stored order.
 BLOCK = 1024
 _GLOBALS, _GENERATOR = 1, 2
 
 
-def nested(sampler: Any) -> Iterator[Any]:
-    """A sampler, and those that it wraps as PyTorch's `BatchSampler` does."""
-    seen: list[Any] = []
-    while sampler is not None and not any(sampler is other for other in seen):
-        yield sampler
-        seen.append(sampler)
-        sampler = getattr(sampler, "sampler", None)
+def as_list(items: Iterable[Sample]) -> list[Sample]:
+    """Also of an array or tensor, whose entries become Python's own numbers."""
+    return items.tolist() if hasattr(items, "tolist") else list(items)
 
 
-def as_indices(items: Any) -> Any:
-    """Integers as an int64 array. Other keys, which a dataset may well take, stay in a list."""
-    if hasattr(items, "tolist"):
-        items = items.tolist()
-    items = [item.item() if getattr(item, "ndim", None) == 0 else item for item in items]
-    if items and all(type(item) is bool for item in items):
+def as_keys(items: Iterable[Sample]) -> Keys:
+    listed = [item.item() if getattr(item, "ndim", None) == 0 else item for item in as_list(items)]
+    if listed and all(type(item) is bool for item in listed):
         raise TypeError("the sampler gives booleans, not indices: for a mask, use numpy.flatnonzero(mask)")
-    if all(type(item) is int for item in items):
+    if all(type(item) is int for item in listed):
         with contextlib.suppress(OverflowError):
-            return np.array(items, np.int64)
-    return items
+            return np.array(listed, np.int64)
+    return listed
 
 
-class Replay:
+class IterableOrder:
     """One pass over the iterable, under generators that are seeded from the epoch and hidden from everyone else."""
 
-    def __init__(self, sampler: Iterable[Any], seed: int, batched: bool) -> None:
-        self._sampler, self._seed, self._batched = sampler, seed, batched
-        self._iterator: Iterator[Any] | None = None
-        self._resume_globals: Restore | None = None
-        owned = {id(g): g for part in nested(sampler) if hasattr(g := getattr(part, "generator", None), "manual_seed")}
-        self._generators: list[Any] = list(owned.values())
-        self._generator_states: list[Any] = []
-        self._items: list[Any] = []
+    def __init__(self, sampler: SamplerAdapter, seed: int) -> None:
+        self._sampler, self._seed = sampler, seed
+        self._iterator: Iterator[Sample] | None = None
+        self._own_globals = OwnGlobals(mix(seed, _GLOBALS))
+        # A generator that the sampler owns would carry one epoch into the next, which no state could repeat.
+        found = (getattr(part, "generator", None) for part in nested(sampler.sampler))
+        owned = {id(g): g for g in found if hasattr(g, "manual_seed") and g is not default_generator()}
+        self._generators: list[torch.Generator] = list(owned.values())
+        self._states: list[torch.Tensor] = []
+        self._items: list[Sample] = []
         self._first = 0
         self._ended = False
 
@@ -68,58 +67,49 @@ class Replay:
             self._read_block()
 
     def _read_block(self) -> None:
-        with self._own_generators():
-            if self._iterator is None:
-                self._iterator = iter(self._sampler)
-            items = islice(self._iterator, BLOCK)
-            # A batch sampler may yield one list again and again, so each is copied as it comes.
-            block = [self._batch(item) for item in items] if self._batched else list(items)
+        theirs = self._get_states()
+        try:
+            with self._own_globals:
+                if self._iterator is None:
+                    for generator in self._generators:
+                        generator.manual_seed(mix(self._seed, _GENERATOR, generator.initial_seed()))
+                    self._iterator = iter(self._sampler.sampler)  # type: ignore[arg-type]
+                else:
+                    self._set_states(self._states)
+                items = islice(self._iterator, BLOCK)
+                # A batch sampler may yield one list again and again, so each is copied as it comes.
+                block = list(map(_batch, items) if self._sampler.batched else items)
+        finally:
+            self._states = self._get_states()
+            self._set_states(theirs)
         self._items += block
         self._ended = len(block) < BLOCK
 
-    @staticmethod
-    def _batch(item: Any) -> Any:
-        if not isinstance(item, Iterable) or getattr(item, "ndim", None) == 0:
-            raise TypeError(f"a batch_sampler must yield lists of indices, not {item!r}; is this a sampler=?")
-        return as_indices(item)
+    def _get_states(self) -> "list[torch.Tensor]":
+        return [generator.get_state() for generator in self._generators]
 
-    @contextlib.contextmanager
-    def _own_generators(self) -> Iterator[None]:
-        # A generator that the sampler owns would carry one epoch into the next, which no state could repeat.
-        theirs = [generator.get_state() for generator in self._generators]
-        with kept_globals():
-            if self._resume_globals is None:
-                own_seeds = [generator.initial_seed() for generator in self._generators]
-                seed_globals(mix(self._seed, _GLOBALS))
-                for generator, own in zip(self._generators, own_seeds, strict=True):
-                    if generator is not default_generator():
-                        generator.manual_seed(mix(self._seed, _GENERATOR, own))
-            else:
-                self._resume_globals()
-                self._set_generators(self._generator_states)
-            try:
-                yield
-            finally:
-                self._resume_globals = mark_globals()
-                self._generator_states = [generator.get_state() for generator in self._generators]
-                self._set_generators(theirs)
-
-    def _set_generators(self, states: list[Any]) -> None:
+    def _set_states(self, states: "list[torch.Tensor]") -> None:
         for generator, state in zip(self._generators, states, strict=True):
             generator.set_state(state)
 
-    def at(self, positions: Any) -> Any:
+    def at(self, positions: Indices) -> Keys:
         items = [self._items[position - self._first] for position in positions.tolist()]
-        return items if self._batched else as_indices(items)
+        return items if self._sampler.batched else as_keys(items)
 
-    def near(self, positions: Any, hashes: Any) -> Any:
+    def near(self, positions: Indices, hashes: NDArray[np.uint64]) -> Indices:
         """For each position, another in its block, as the hashes choose."""
         starts = positions // BLOCK * BLOCK
         sizes = np.minimum(BLOCK, self._first + len(self._items) - starts)
         return starts + other_than(positions - starts, sizes, hashes)
 
 
-def other_than(positions: Any, sizes: Any, hashes: Any) -> Any:
+def _batch(item: object) -> Keys:
+    if not isinstance(item, Iterable) or getattr(item, "ndim", None) == 0:
+        raise TypeError(f"a batch_sampler must yield lists of indices, not {item!r}; is this a sampler=?")
+    return as_keys(item)
+
+
+def other_than(positions: Indices, sizes: Indices | int, hashes: NDArray[np.uint64]) -> Indices:
     """For each position in 0 … size-1 another, where there is one."""
     others = np.maximum(sizes - 1, 1)
     return (positions + 1 + (hashes >> np.uint64(1)).view(np.int64) % others) % sizes

@@ -1,11 +1,11 @@
-"""How an epoch's positions are dealt to steps and ranks. Pure arithmetic."""
+"""How an epoch's positions are divided among steps and ranks. Pure arithmetic."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True, slots=True)
 class RankPartition:
-    """Each step takes a run of `batch_size × world_size` positions and deals them to the ranks in turn."""
+    """Each step takes a run of `batch_size × world_size` positions and gives them to the ranks in turn."""
 
     batch_size: int
     rank: int = 0

@@ -6,15 +6,14 @@ Besides its two methods a sampler may have these:
 - `set_epoch(e)`: called as each pass begins. It is also called for another epoch, and then set back, when the loader
   looks ahead or rebuilds a batch, so it must do no more than record `e`.
 - `state_dict()` and `load_state_dict(s)`: saved with the loader's state, under "extra".
-
-Ours may also have `_adapt(world_size, saved_fingerprint)`, which returns the sampler to use on that many ranks, and
-`_spares(positions, seed, count)`, which gives `count` rows of indices that may stand in for failed samples.
 """
 
-from collections.abc import Sequence
-from typing import Protocol, runtime_checkable
+from collections.abc import Mapping, Sequence
+from typing import Protocol, Self, TypeAlias, runtime_checkable
 
 from batchline._types import Indices
+
+Fingerprint: TypeAlias = Mapping[str, object]
 
 
 @runtime_checkable
@@ -34,3 +33,23 @@ class BatchSampler(Protocol):
     def __len__(self) -> int: ...
 
     def batches_at(self, positions: Indices, seed: int) -> Sequence[Indices]: ...
+
+
+class SamplerHooks:
+    """What the loader asks of our own samplers, beyond their order. Each default is right for most of them."""
+
+    def _adapt(self, world_size: int, saved: Fingerprint | None) -> Self:
+        """The sampler to use on that many ranks, given the fingerprint in a loaded state."""
+        return self
+
+    def _replacements(self, positions: Indices, seed: int, count: int) -> Indices | None:
+        """`count` rows of indices that may replace failed samples. `None` leaves the choice to the loader."""
+        return None
+
+    def _remembers(self, epoch: int) -> bool:
+        """Whether the sampler can still give that epoch's order."""
+        return True
+
+    def _swap_epoch(self, epoch: int) -> int | None:
+        """Where it matters that an epoch has begun: set it, and return the one before, so that this can be undone."""
+        return None

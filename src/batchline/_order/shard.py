@@ -1,7 +1,7 @@
 """A shuffle that keeps few shards open at once, and lets each rank fetch only its own."""
 
 import copy
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,7 +11,8 @@ from batchline._native import core
 from batchline._order.basic import MOST_POSITIONS
 from batchline._order.inputs import digest, frozen, integers, starts_of
 from batchline._order.parts import Recent, key_for, shuffle_within, shuffled
-from batchline._types import Indices
+from batchline._order.protocol import Fingerprint, SamplerHooks
+from batchline._types import Indices, StateDict
 
 
 class _Line(NamedTuple):
@@ -26,7 +27,7 @@ def default_lanes(world_size: int) -> int:
     return world_size * max(4, -(-16 // world_size))
 
 
-class ShardSampler:
+class ShardSampler(SamplerHooks):
     """A permutation of samples that lie in shards of `counts` samples each.
 
     The shuffled shards are laid end to end and cut into `lanes` equal lanes, each shard is shuffled within, and
@@ -56,11 +57,11 @@ class ShardSampler:
     def indices_at(self, positions: Indices, seed: int) -> Indices:
         return self._indices(*self._locate(positions, seed), seed)
 
-    def fingerprint(self) -> dict[str, Any]:
+    def fingerprint(self) -> StateDict:
         shards = len(self._counts)
         return {"kind": "shard", "n": len(self), "shards": shards, "counts": self._digest, "lanes": self._lanes}
 
-    def _adapt(self, world_size: int, saved: dict[str, Any] | None) -> Self:
+    def _adapt(self, world_size: int, saved: Fingerprint | None) -> Self:
         """This sampler with the lanes of a loaded state, else those asked for, else those that suit the ranks."""
         lanes = saved.get("lanes") if saved and saved.get("kind") == "shard" else None
         if type(lanes) is not int or not 0 < lanes <= MOST_POSITIONS:  # the loader reports a state that does not fit
@@ -71,10 +72,10 @@ class ShardSampler:
         adapted._lanes = lanes
         return adapted
 
-    def _spares(self, positions: Indices, seed: int, count: int) -> Indices:
-        """`count` rows of stand-ins: other samples of each position's shard, which is open anyway.
+    def _replacements(self, positions: Indices, seed: int, count: int) -> Indices:
+        """`count` rows of replacements: other samples of each position's shard, which is open anyway.
 
-        A position's stand-ins differ from one another until the shard has no more. A shard of one sample has none,
+        A position's replacements differ from one another until the shard has no more. A shard of one sample has none,
         and borrows from the next along the line.
         """
         positions = integers("positions", positions, len(self))
@@ -88,29 +89,6 @@ class ShardSampler:
             following = (self._places(positions[alone]) + 1 + rows % max(len(self) - 1, 1)) % len(self)
             shards[:, alone], offsets[:, alone] = self._shards_at(following, seed)
         return self._indices(shards.ravel(), offsets.ravel(), seed).reshape(shards.shape)
-
-    def _upcoming(self, positions: Indices, seed: int, ahead: int | None = 1) -> tuple[Indices, Indices]:
-        """What a downloader should fetch for the lanes of `positions`, each read from the earliest of them in it.
-
-        Gives the shard then open in each lane and the `ahead` after it (None: to the lane's end), and the position
-        that first needs each. They come in order of need, each shard once. For rank r of W at position p, pass
-        `range(p + r, min(p + W * lanes, len(self)), W)`, or simply the positions of its next few batches.
-        """
-        positions = np.sort(integers("positions", positions, len(self)))
-        lanes, earliest = np.unique(positions % self._lanes, return_index=True)
-        positions = positions[earliest]
-        line = self._lines.get(seed, self._line)
-        places = self._places(positions)
-        first = np.searchsorted(line.starts, places, "right") - 1
-        spans = np.searchsorted(line.starts, self._lane_starts(lanes + 1), "left") - first
-        if ahead is not None:
-            spans = np.minimum(spans, ahead + 1)
-        owners = np.repeat(np.arange(len(lanes)), spans)
-        slots = np.arange(len(owners)) + (first - (np.cumsum(spans) - spans))[owners]
-        needed_at = positions[owners] + np.maximum(line.starts[slots] - places[owners], 0) * self._lanes
-        by_need = np.argsort(needed_at, kind="stable")
-        chosen = by_need[np.sort(np.unique(slots[by_need], return_index=True)[1])]
-        return line.shards[slots[chosen]], needed_at[chosen]
 
     def _line(self, seed: int) -> _Line:
         shards = shuffled(len(self._counts), key_for(seed, b"shards"))

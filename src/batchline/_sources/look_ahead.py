@@ -5,10 +5,10 @@ from collections import deque
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from batchline._sources.chunk_fetcher import ChunkFetcher
 from batchline._sources.layout import ChunkId, ChunkLayout
-from batchline._types import Indices
 
 _STEPS_PER_ADVANCE = 16
 _MOST_STEPS = 2**15
@@ -17,7 +17,7 @@ _MOST_STEPS = 2**15
 class LookAhead:
     """Follows a window of coming steps, about as long as the open chunks will last. Only the consumer calls it."""
 
-    def __init__(self, layout: ChunkLayout, upcoming: Iterator[Indices]) -> None:
+    def __init__(self, layout: ChunkLayout, upcoming: Iterator[ArrayLike]) -> None:
         self._layout, self._upcoming = layout, upcoming
         self._steps: deque[tuple[int, list[ChunkId]]] = deque()  # each with the number of samples before it
         self._uses: dict[ChunkId, deque[int]] = {}

@@ -7,61 +7,66 @@ from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import partial
 from types import CoroutineType
-from typing import Any
 
 from batchline._context.running import Scope, running
+from batchline._context.user_code import runs_user_code
 from batchline._formats.codecs import describe_sample
 from batchline._native.core import mix
-from batchline._stream.bridge import outcome
-from batchline._stream.node import Flow, Node, Stage, pass_over
-from batchline._stream.run import Run
+from batchline._stream.context import StreamContext
+from batchline._stream.event_loop import outcome
+from batchline._stream.node import Items, Node, Stage, skip_or_raise
+from batchline._types import Sample
 
 _CALL = 5
 
 
-def note(stage: str, number: int, item: Any) -> str:
+def note(stage: str, number: int, item: Sample) -> str:
     known = isinstance(item, Mapping) and "__key__" in item
     return f"in {stage}(), at item {number} of the stream" + (f" ({describe_sample(item)})" if known else "")
 
 
-class Call(Stage):
+class MapStage(Stage):
     """`map`, or with `selects`, `select`. In a loader, `rng()` is keyed by the item, whatever the concurrency."""
 
-    def __init__(self, before: Node, function: Any, selects: bool, concurrency: int, on_error: str) -> None:
+    def __init__(
+        self, before: Node, function: Callable[[Sample], Sample], selects: bool, concurrency: int, on_error: str
+    ) -> None:
         self._name = "select" if selects else "map"
         if not callable(function):
             raise TypeError(f"{self._name}() takes a function, not {function!r:.200}")
         self._is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
-        ours = str(getattr(function, "__module__", "")).startswith("batchline.")
-        super().__init__(before, not ours or getattr(function, "_user_code", True), self._is_async)
+        super().__init__(before, runs_user_code(function), self._is_async)
         self._function, self._selects, self._concurrency, self._on_error = function, selects, concurrency, on_error
         self.label = "select" if selects else ""
 
-    def length_from(self, count: int, run: Run) -> int | None:
+    def length_from(self, count: int, context: StreamContext) -> int | None:
         return None if self._selects or self._on_error == "skip" else count
 
-    def flow(self, run: Run) -> Flow:
+    def iterate(self, context: StreamContext) -> Items:
         key = None
-        if run.seed is not None:
-            key = mix(self.key(run, run.seed, _CALL), run.rank if run.presplit and run.sharers == 1 else 0)
-        with self.items(run) as items:
+        if context.seed is not None:
+            key = mix(
+                self.key(context, context.seed, _CALL),
+                context.rank if context.presplit and context.dividing_ranks == 1 else 0,
+            )
+        with self.items(context) as items:
             if self._concurrency > 1 or self._is_async:
-                yield from self._overlapped(items, run, key)
+                yield from self._overlapped(items, context, key)
                 return
-            scope = None if key is None else Scope(run.epoch, key)
+            scope = None if key is None else Scope(context.epoch, key)
             for number, item in enumerate(items):
                 if scope is not None:
                     scope.word = number
                 try:
-                    result = self._call(item, run, scope)
+                    result = self._call(item, context, scope)
                     if self._selects and not result:
                         continue
                 except Exception as error:
-                    pass_over(error, self._on_error, note(self._name, number, item))
+                    skip_or_raise(error, self._on_error, note(self._name, number, item))
                 else:
                     yield item if self._selects else result
 
-    def _call(self, item: Any, run: Run, scope: Scope | None) -> Any:
+    def _call(self, item: Sample, context: StreamContext, scope: Scope | None) -> Sample:
         if scope is None:
             result = self._function(item)
         else:
@@ -71,14 +76,14 @@ class Call(Stage):
             finally:
                 running.scope = outer
         if type(result) is CoroutineType:  # from a lambda that calls a coroutine function
-            return outcome(run.bridge.start(lambda: result, scope))
+            return outcome(context.runner.start(lambda: result, scope))
         return result
 
-    def _overlapped(self, items: Flow, run: Run, key: int | None) -> Flow:
+    def _overlapped(self, items: Items, context: StreamContext, key: int | None) -> Items:
         """Invariant: `pending` has the calls that were started and not yielded, in order; at most `concurrency`."""
-        pending: deque[tuple[int, Any, Future[Any]]] = deque()
+        pending: deque[tuple[int, Sample, Future[Sample]]] = deque()
         with ExitStack() as stack:
-            start = self._starter(run, stack)
+            start = self._starter(context, stack)
             stack.callback(lambda: [future.cancel() for _, _, future in pending])
             numbered, failure = enumerate(items), None
             while True:
@@ -89,7 +94,7 @@ class Call(Stage):
                 except Exception as error:
                     failure = error  # it comes at its turn
                     break
-                pending.append((number, item, start(item, None if key is None else Scope(run.epoch, key, number))))
+                pending.append((number, item, start(item, None if key is None else Scope(context.epoch, key, number))))
                 while pending and (len(pending) == self._concurrency or pending[0][2].done()):
                     yield from self._finish(*pending[0])
                     pending.popleft()
@@ -99,30 +104,30 @@ class Call(Stage):
             if failure is not None:
                 raise failure
 
-    def _starter(self, run: Run, stack: ExitStack) -> Callable[[Any, Scope | None], Future[Any]]:
+    def _starter(self, context: StreamContext, stack: ExitStack) -> Callable[[Sample, Scope | None], Future[Sample]]:
         if self._is_async:
-            return lambda item, scope: run.bridge.start(partial(self._function, item), scope)
+            return lambda item, scope: context.runner.start(partial(self._function, item), scope)
         from concurrent.futures import ThreadPoolExecutor
 
         pool = ThreadPoolExecutor(
             self._concurrency, "batchline-map", partial(setattr, running, "worker", running.worker)
         )
         stack.callback(pool.shutdown, wait=False)
-        return lambda item, scope: pool.submit(self._call, item, run, scope)
+        return lambda item, scope: pool.submit(self._call, item, context, scope)
 
-    def _finish(self, number: int, item: Any, future: Future[Any]) -> list[Any]:
+    def _finish(self, number: int, item: Sample, future: Future[Sample]) -> list[Sample]:
         try:
             result = outcome(future)
             return [result] if not self._selects else [item] if result else []
         except Exception as error:
-            pass_over(error, self._on_error, note(self._name, number, item))
+            skip_or_raise(error, self._on_error, note(self._name, number, item))
             return []
 
 
-class Compose(Stage):
+class ComposeStage(Stage):
     label = "compose"
 
-    def __init__(self, before: Node, function: Callable[[Iterator[Any]], Iterable[Any]]) -> None:
+    def __init__(self, before: Node, function: Callable[[Iterator[Sample]], Iterable[Sample]]) -> None:
         if not callable(function) or inspect.isasyncgenfunction(function) or inspect.iscoroutinefunction(function):
             raise TypeError(
                 f"compose() takes an ordinary function from iterator to iterator, not {function!r:.200}; "
@@ -131,11 +136,11 @@ class Compose(Stage):
         super().__init__(before, user_code=True)
         self._function = function
 
-    def length(self, run: Run) -> None:
+    def length(self, context: StreamContext) -> None:
         return None
 
-    def flow(self, run: Run) -> Flow:
-        with self.items(run) as items:
+    def iterate(self, context: StreamContext) -> Items:
+        with self.items(context) as items:
             result = self._function(items)
             if not isinstance(result, Iterable):
                 raise TypeError(f"the function given to compose() must return an iterable, not {result!r:.200}")

@@ -1,16 +1,19 @@
 """What a stream is made of: a tree of nodes, each of which yields items from those of the nodes before it."""
 
-import errno
 from collections.abc import Generator, Iterator
 from contextlib import closing
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
+from batchline._context.bad_samples import log_bad_sample, may_leave_out
 from batchline._errors import Skip, WorkerError
 from batchline._native.core import mix
-from batchline._stream.bridge import Cancelled
-from batchline._stream.run import Run
+from batchline._stream.context import StreamContext
+from batchline._stream.event_loop import Cancelled
+from batchline._types import Sample
 
-Flow: TypeAlias = Generator[Any, None, None]
+Items: TypeAlias = Generator[Sample, None, None]
+
+END = object()  # what `next(items, END)` gives past the last item
 
 
 class Node:
@@ -25,13 +28,14 @@ class Node:
         self.by_node: bool = any(part.by_node for part in parts)
         self.by_worker: bool = any(part.by_worker for part in parts)
         # Parts the random numbers of stages of one kind. Adding a stage of another kind changes none.
+        # It counts by class and is hashed into keys, so stages must not be merged into one class, or split.
         self.number: int = sum(type(node) is type(self) for node in self.nodes())
 
-    def flow(self, run: Run) -> Flow:
+    def iterate(self, context: StreamContext) -> Items:
         raise NotImplementedError
 
-    def length(self, run: Run) -> int | None:
-        """How many items `flow` gives, if that is known without reading."""
+    def length(self, context: StreamContext) -> int | None:
+        """How many items `iterate` gives, if that is known without reading."""
         return None
 
     def nodes(self) -> Iterator["Node"]:
@@ -43,10 +47,10 @@ class Node:
     def fingerprint(self) -> str:
         return self.label
 
-    def key(self, run: Run, seed: int, purpose: int, vary: bool = True) -> int:
+    def key(self, context: StreamContext, seed: int, purpose: int, vary: bool = True) -> int:
         """Equal on the ranks and workers that have the same items here. It is part of the stored order."""
-        place = run.rank if self.by_node else 0, run.worker if self.by_worker else 0
-        return mix(seed, purpose, self.number, *place, *((run.epoch, run.lap) if vary else ()))
+        place = context.rank if self.by_node else 0, context.worker if self.by_worker else 0
+        return mix(seed, purpose, self.number, *place, *((context.epoch, context.repetition) if vary else ()))
 
 
 class Stage(Node):
@@ -56,34 +60,29 @@ class Stage(Node):
         super().__init__(before, user_code=user_code, awaits=awaits)
         self.before = before
 
-    def items(self, run: Run) -> "closing[Flow]":
-        return closing(self.before.flow(run))
+    def items(self, context: StreamContext) -> "closing[Items]":
+        return closing(self.before.iterate(context))
 
-    def length(self, run: Run) -> int | None:
-        count = self.before.length(run)
-        return None if count is None else self.length_from(count, run)
+    def length(self, context: StreamContext) -> int | None:
+        count = self.before.length(context)
+        return None if count is None else self.length_from(count, context)
 
-    def length_from(self, count: int, run: Run) -> int | None:
+    def length_from(self, count: int, context: StreamContext) -> int | None:
         return count
 
     def fingerprint(self) -> str:
         return ".".join(filter(None, [self.before.fingerprint(), self.label]))
 
 
-def pass_over(error: Exception, on_error: str, note: str, lost: str = "an item") -> None:
+def skip_or_raise(error: Exception, on_error: str, note: str, lost: str = "an item") -> None:
     """Raise an item's exception with a note, or else log it."""
-    if isinstance(error, Skip):
-        return
-    error.add_note(note)
-    # These are no item's fault, and would skip them all.
-    general = isinstance(error, Cancelled | ImportError | MemoryError) or (
-        isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EMFILE)
-    )
-    if on_error == "skip" and not general:
-        import logging
-
-        logging.getLogger("batchline").warning("skipped %s after %s: %s; %s", lost, type(error).__name__, error, note)
+    if may_leave_out(error, "raise" if isinstance(error, Cancelled) else on_error, note):
+        if not isinstance(error, Skip):
+            log_bad_sample(error, f"skipped {lost}")
     elif isinstance(error, StopIteration | StopAsyncIteration):
         raise WorkerError(f"{type(error).__name__} was raised {note}") from error
     else:
-        raise error
+        try:
+            raise error
+        finally:
+            del error  # its traceback holds this frame, and a cycle would keep the whole pass alive

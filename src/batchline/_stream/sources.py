@@ -1,34 +1,30 @@
 """Where a stream's items begin: any iterable."""
 
-from collections.abc import AsyncIterator, Generator, Iterable, Iterator
-from typing import Any
+from collections.abc import AsyncIterable, AsyncIterator, Generator, Iterable, Iterator
 
 import numpy as np
 
+from batchline._context.user_code import is_stateful, length_of
 from batchline._errors import EmptyError
-from batchline._stream.bridge import pull
-from batchline._stream.node import Flow, Node
-from batchline._stream.run import Run
+from batchline._stream.context import StreamContext
+from batchline._stream.event_loop import pull
+from batchline._stream.node import END, Items, Node
+from batchline._types import Sample
 
 _PLAIN = (list, tuple, range, dict, np.ndarray)
-_NONE: Any = object()
 
 
-def is_iterable(data: Any) -> bool:
-    return any(getattr(type(data), name, None) is not None for name in ("__iter__", "__aiter__"))
+def is_iterable(data: object) -> bool:
+    return isinstance(data, Iterable | AsyncIterable)
 
 
-def is_stateful(data: Any) -> bool:
-    return callable(getattr(data, "state_dict", None)) and callable(getattr(data, "load_state_dict", None))
-
-
-def _made_for_epochs(data: Any) -> bool:
+def _made_for_epochs(data: object) -> bool:
     """Such an iterator may be endless, or rewound by a hook. If it is spent, its next pass is empty, which shows."""
     is_dataset = any(kind.__name__ == "IterableDataset" for kind in type(data).__mro__)
     return is_dataset or is_stateful(data) or any(callable(getattr(data, name, None)) for name in ("seed", "set_epoch"))
 
 
-def _in_order(items: Iterable[Any]) -> list[Any]:
+def _in_order(items: Iterable[Sample]) -> list[Sample]:
     """A set's own order differs from process to process, and ranks must agree."""
     try:
         return sorted(items)
@@ -36,14 +32,15 @@ def _in_order(items: Iterable[Any]) -> list[Any]:
         return sorted(items, key=repr)
 
 
-class Source(Node):
-    """Any iterable. Whether an iterator has been read is the one thing that a node remembers."""
+class IterableNode(Node):
+    """An iterable. Whether an iterator has been read is the one thing that a node remembers."""
 
-    def __init__(self, data: Any) -> None:
+    def __init__(self, data: object) -> None:
         kind = type(data)
         # PyTorch's IterableDataset has an __iter__ that only raises.
-        blocking = getattr(getattr(kind, "__iter__", None), "__module__", "") != "torch.utils.data.dataset"
-        awaits = hasattr(kind, "__aiter__") and not (hasattr(kind, "__iter__") and blocking)
+        method = getattr(kind, "__iter__", None)
+        blocking = method is not None and getattr(method, "__module__", "") != "torch.utils.data.dataset"
+        awaits = isinstance(data, AsyncIterable) and not blocking
         super().__init__(user_code=kind not in _PLAIN, awaits=awaits)
         self.data = data
         self.is_iterator = isinstance(data, Iterator | AsyncIterator)
@@ -53,40 +50,35 @@ class Source(Node):
         self.was_read = False
 
     def fingerprint(self) -> str:
-        count = self.length(Run())
+        count = self.length(StreamContext())
         return "items" if count is None else f"items({count})"
 
-    def length(self, run: Run) -> int | None:
-        if self.is_iterator or not hasattr(type(self.data), "__len__"):
-            return None  # an iterator's length may be what is left of it
-        try:
-            return len(self.data)
-        except (TypeError, NotImplementedError):
-            return None
+    def length(self, context: StreamContext) -> int | None:
+        return None if self.is_iterator else length_of(self.data)  # an iterator's may be what is left of it
 
-    def flow(self, run: Run) -> Flow:
+    def iterate(self, context: StreamContext) -> Items:
         again = self.was_read and self.is_iterator
         if again and self.one_shot:
             raise self._spent()
         self.was_read = True
-        items = self._open(run)
+        items = self._open(context)
         try:
-            if (item := next(items, _NONE)) is _NONE and again:
+            if (item := next(items, END)) is END and again:
                 raise self._spent()
-            while item is not _NONE:  # `for` would call __iter__ again, which may rewind
+            while item is not END:  # `for` would call __iter__ again, which may rewind
                 yield item
-                item = next(items, _NONE)
+                item = next(items, END)
         finally:
             if items is not self.data and isinstance(items, Generator):
                 items.close()
 
-    def _open(self, run: Run) -> Any:
+    def _open(self, context: StreamContext) -> Iterator[Sample]:
         data = self.data
-        if self.awaits:
-            return pull(data, run.bridge, run.ahead)
-        if isinstance(data, set | frozenset):
-            return iter(_in_order(data))
-        return iter(data) if is_iterable(data) else (data[index] for index in range(len(data)))
+        if self.awaits and isinstance(data, AsyncIterable):
+            return pull(data, context.runner, context.ahead)
+        if isinstance(data, Iterable):
+            return iter(_in_order(data) if isinstance(data, set | frozenset) else data)
+        return (data[index] for index in range(len(data)))  # type: ignore[index, arg-type]
 
     def _spent(self) -> EmptyError:
         return EmptyError(

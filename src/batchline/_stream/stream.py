@@ -3,27 +3,29 @@
 import math
 import os
 import sys
-from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
+from batchline._collate.fieldwise import Spec
 from batchline._context.running import running
 from batchline._errors import choice, integer
 from batchline._formats.codecs import Decoder, parse_fields
-from batchline._io.urls import Urls, expand
+from batchline._io.urls import Options, Urls, expand
 from batchline._stream import order, splits
-from batchline._stream.bridge import Bridge
-from batchline._stream.calls import Call, Compose
-from batchline._stream.items import Items, whole_pass
+from batchline._stream.calls import ComposeStage, MapStage
+from batchline._stream.context import StreamScope, context_here
+from batchline._stream.event_loop import EventLoopRunner
+from batchline._stream.iterator import StreamIterator, whole_pass
 from batchline._stream.node import Node
-from batchline._stream.run import RunScope, run_here
 from batchline._stream.samples import Batched, Fields, Unbatched, as_tuple, renamed
-from batchline._stream.sources import Source, is_iterable
+from batchline._stream.sources import IterableNode, is_iterable
 from batchline._stream.tars import ReadTars, ShardUrls
+from batchline._types import Sample
 
 if TYPE_CHECKING:
-    from batchline._stream.async_items import AsyncItems
+    from batchline._stream.async_iterator import AsyncAdapter
 
 OnError: TypeAlias = Literal["raise", "skip"]
 
@@ -37,22 +39,27 @@ class Stream:
     `for` and `async for` give the same items. A stage with `on_error="skip"` logs a failed item and leaves it out.
 
     Args:
-        iterable: Any iterable, async ones too. An iterator allows one pass.
+        iterable: An iterable, which may be async. An iterator allows one pass.
     """
 
     __slots__ = ("_node", "_passes")
 
-    def __init__(self, iterable: Iterable[Any] | AsyncIterable[Any]) -> None:
+    def __init__(self, iterable: Iterable[Sample] | AsyncIterable[Sample]) -> None:
         self._node = as_node(iterable)
         self._passes = 0
 
     @staticmethod
-    def shards(urls: Urls, *, storage_options: Mapping[str, Any] | None = None) -> "Stream":
+    def shards(urls: Urls, *, storage_options: Options = None) -> "Stream":
         """The URLs of tar shards, for `read_tars`. `urls` is as for `Shards`, and may also be "pipe:command"."""
         return _of(ShardUrls(expand(urls, storage_options), storage_options))
 
     @staticmethod
-    def mix(streams: Iterable[Any], weights: Iterable[float], *, seed: int | None = None) -> "Stream":
+    def mix(
+        streams: Iterable[Iterable[Sample] | AsyncIterable[Sample]],
+        weights: Iterable[float],
+        *,
+        seed: int | None = None,
+    ) -> "Stream":
         """Draw each item from one of the streams, in proportion to the weights of those that have items left."""
         if isinstance(streams, Stream):
             raise TypeError("mix() takes a list of streams, not one stream")
@@ -88,13 +95,13 @@ class Stream:
         """Raise `EmptyError` when a pass yields nothing. In a loader, a rank's workers are judged together."""
         return _of(order.CheckEmpty(self._node, message))
 
-    def map(self, fn: Callable[[Any], Any], *, concurrency: int = 1, on_error: OnError = "raise") -> "Stream":
+    def map(self, fn: Callable[[Sample], Sample], *, concurrency: int = 1, on_error: OnError = "raise") -> "Stream":
         """Apply a function or coroutine function, in order, with up to `concurrency` calls under way at once."""
-        return _of(Call(self._node, fn, False, integer("concurrency", concurrency, 1), _on_error(on_error)))
+        return _of(MapStage(self._node, fn, False, integer("concurrency", concurrency, 1), _on_error(on_error)))
 
-    def select(self, fn: Callable[[Any], Any], *, on_error: OnError = "raise") -> "Stream":
+    def select(self, fn: Callable[[Sample], Sample], *, on_error: OnError = "raise") -> "Stream":
         """Keep the items for which a function or coroutine function gives a true value."""
-        return _of(Call(self._node, fn, True, 1, _on_error(on_error)))
+        return _of(MapStage(self._node, fn, True, 1, _on_error(on_error)))
 
     def read_tars(self, *, on_error: OnError = "raise") -> "Stream":
         """Turn each shard's URL into its samples: dicts of `__key__`, `__url__` and each field's bytes."""
@@ -115,7 +122,7 @@ class Stream:
         old = frozenset(name for names in choices.values() for name in names)
         return _of(Fields(self._node, "rename", partial(renamed, choices, old), _on_error(on_error)))
 
-    def batched(self, n: int, collate_fn: Any = None, drop_last: bool = False) -> "Stream":
+    def batched(self, n: int, collate_fn: Spec = None, drop_last: bool = False) -> "Stream":
         """Collate `n` items at a time. `collate_fn` is as for a loader."""
         return _of(Batched(self._node, _count("n", n, 1), collate_fn, _flag("drop_last", drop_last)))
 
@@ -141,25 +148,25 @@ class Stream:
         """Give exactly `n` items for each rank and pass, starting over where the stream has fewer."""
         return _of(order.WithEpoch(self._node, _count("n", n)))
 
-    def compose(self, fn: Callable[[Iterator[Any]], Iterable[Any]]) -> "Stream":
+    def compose(self, fn: Callable[[Iterator[Sample]], Iterable[Sample]]) -> "Stream":
         """Add a stage of your own: a function from iterator to iterator."""
-        return _of(Compose(self._node, fn))
+        return _of(ComposeStage(self._node, fn))
 
-    def __iter__(self) -> Items:
-        if isinstance(scope := running.scope, RunScope):
-            return Items(self._node.flow(replace(scope.run, nested=True)))
-        return Items(whole_pass(self._node, run_here(self._next_epoch(), Bridge())))
+    def __iter__(self) -> StreamIterator:
+        if isinstance(scope := running.scope, StreamScope):
+            return StreamIterator(self._node.iterate(replace(scope.context, nested=True)))
+        return StreamIterator(whole_pass(self._node, context_here(self._next_epoch(), EventLoopRunner())))
 
-    def __aiter__(self) -> "AsyncItems":
-        from batchline._stream.async_items import AsyncItems
+    def __aiter__(self) -> "AsyncAdapter":
+        from batchline._stream.async_iterator import AsyncAdapter, AsyncReader
 
-        bridge = Bridge()
-        if isinstance(scope := running.scope, RunScope):
-            run = replace(scope.run, bridge=bridge)
+        runner = EventLoopRunner()
+        if isinstance(scope := running.scope, StreamScope):
+            context = replace(scope.context, runner=runner)
         else:
-            run = run_here(self._next_epoch(), bridge)
+            context = context_here(self._next_epoch(), runner)
         unseen = not self._node.user_code and not any(isinstance(node, Batched) for node in self._node.nodes())
-        return AsyncItems(whole_pass(self._node, run), bridge, _AHEAD if unseen else 1)
+        return AsyncAdapter(AsyncReader(whole_pass(self._node, context), runner, _AHEAD if unseen else 1))
 
     def _next_epoch(self) -> int:
         self._passes += 1
@@ -169,7 +176,7 @@ class Stream:
         return f"<Stream {self._node.fingerprint()}>"
 
 
-def as_node(data: Any) -> Node:
+def as_node(data: object) -> Node:
     if isinstance(data, Stream) and type(data).__iter__ is Stream.__iter__:
         return data._node
     if isinstance(data, str | bytes | os.PathLike):
@@ -179,7 +186,7 @@ def as_node(data: Any) -> Node:
     if not is_iterable(data) and not (hasattr(type(data), "__getitem__") and hasattr(type(data), "__len__")):
         hint = "; call it, or for several passes make it the __iter__ of a class" if callable(data) else ""
         raise TypeError(f"a stream needs an iterable, not {data!r:.200}{hint}")
-    return Source(data)
+    return IterableNode(data)
 
 
 def _of(node: Node) -> Stream:
@@ -188,17 +195,17 @@ def _of(node: Node) -> Stream:
     return stream
 
 
-def _count(name: str, value: Any, least: int = 0) -> int:
+def _count(name: str, value: object, least: int = 0) -> int:
     return integer(name, value, least, sys.maxsize)
 
 
-def _seed(seed: Any) -> int | None:
+def _seed(seed: object) -> int | None:
     return None if seed is None else integer("seed", seed, 0, 2**64 - 1)
 
 
-def _flag(name: str, value: Any) -> bool:
+def _flag(name: str, value: object) -> bool:
     return bool(choice(name, value, True, False))
 
 
-def _on_error(value: Any) -> str:
+def _on_error(value: str) -> str:
     return choice("on_error", value, "raise", "skip")

@@ -6,8 +6,8 @@ from functools import partial
 
 from batchline._io.locations import is_pipe, redact, shown
 from batchline._io.storage_options import Options, portable
-from batchline._stream.node import Flow, Node, Stage, pass_over
-from batchline._stream.run import Run
+from batchline._stream.context import StreamContext
+from batchline._stream.node import Items, Node, Stage, skip_or_raise
 
 
 class ShardUrls(Node):
@@ -17,10 +17,10 @@ class ShardUrls(Node):
         self.storage_options = portable(storage_options)
         self.label = f"shards({len(urls)})"  # not their names, since data may move
 
-    def length(self, run: Run) -> int:
+    def length(self, context: StreamContext) -> int:
         return len(self.urls)
 
-    def flow(self, run: Run) -> Flow:
+    def iterate(self, context: StreamContext) -> Items:
         yield from self.urls
 
 
@@ -31,17 +31,17 @@ class ReadTars(Stage):
         super().__init__(before)
         self._on_error = on_error
 
-    def length(self, run: Run) -> None:
+    def length(self, context: StreamContext) -> None:
         return None
 
-    def flow(self, run: Run) -> Flow:
+    def iterate(self, context: StreamContext) -> Items:
         from batchline._formats.tar.stream import read_samples
         from batchline._io.reading import interrupt, open_stream
 
         lists = [node for node in self.nodes() if isinstance(node, ShardUrls)]
         listed = {url: node.storage_options for node in lists for url in node.urls}
         usual = lists[0].storage_options if len(lists) == 1 else None
-        with self.items(run) as items:
+        with self.items(context) as items:
             for item in items:
                 if not isinstance(item, str | os.PathLike):
                     raise TypeError(f"read_tars() takes paths or URLs, as from Stream.shards, not {shown(item)}")
@@ -51,9 +51,9 @@ class ReadTars(Stage):
                 try:
                     with (
                         open_stream(url, listed.get(url, usual), allow_pipe=True) as reader,
-                        nullcontext() if run.nested else run.bridge.interrupting(partial(interrupt, reader)),
+                        nullcontext() if context.nested else context.runner.interrupting(partial(interrupt, reader)),
                         closing(read_samples(reader, url)) as samples,  # type: ignore[type-var]
                     ):
                         yield from samples
                 except Exception as error:
-                    pass_over(error, self._on_error, f"in read_tars(), at {redact(url)}", "the rest of a shard")
+                    skip_or_raise(error, self._on_error, f"in read_tars(), at {redact(url)}", "the rest of a shard")

@@ -5,7 +5,7 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Generic, Protocol, cast
+from typing import TYPE_CHECKING, Protocol, cast
 
 from batchline._workers.failure import Failure
 from batchline._workers.limits import naming_ulimits
@@ -100,31 +100,37 @@ class WorkerManager:
     def __reduce__(self) -> tuple[object, ...]:
         return WorkerManager, ()
 
+    @property
+    def has_workers(self) -> bool:
+        """Whether persistent workers wait for the next pass."""
+        return any(handle.queue is not None and handle.owner == os.getpid() for handle in self.idle)
+
     def close(self) -> None:
         while self.idle:
             self.idle.pop().close()
 
 
-class WorkerLease(Generic[TaskT, ResultT]):
+class WorkerLease:
     """One pass's use of the workers."""
 
-    def __init__(self, manager: WorkerManager, config: WorkerConfig, job: Job[TaskT, ResultT]) -> None:
-        self.config = config
-        self._manager, self._job = manager, job
+    def __init__(self, manager: WorkerManager, config: WorkerConfig) -> None:
+        self.config, self._manager = config, manager
         self._handle: _PoolHandle | None = None
         self._interrupted = False
 
-    def run(self, tasks: Iterable[TaskT], following: Iterable[TaskT] = ()) -> Iterator[tuple[TaskT, ResultT | Failure]]:
+    def run(
+        self, job: Job[TaskT, ResultT], tasks: Iterable[TaskT], following: Iterable[TaskT] = ()
+    ) -> Iterator[tuple[TaskT, ResultT | Failure]]:
         """Each task with what the job returned for it, or with a `Failure`. See `PrefetchQueue.run` for `following`."""
         if not self.config.count:
-            return _inline(self._job, tasks)
+            return _inline(job, tasks)
         if self._handle is None:
             idle = self._manager.idle
             self._handle = idle.pop() if idle and idle[-1].owner == os.getpid() else _PoolHandle()
-        queue = self._handle.open(self.config, self._job)
+        queue = self._handle.open(self.config, job)
         if self._interrupted:
             raise Interrupted("the loader was closed while its workers started")
-        return queue.run(tasks, following if self.config.persistent else ())
+        return queue.run(tasks, following)
 
     def take_restarts(self) -> int:
         """How many workers have been replaced since this was last asked."""

@@ -1,6 +1,6 @@
 """For PyTorch: a drop-in for its `DataLoader`, and a mixin for Hugging Face's `Trainer`."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from batchline._errors import require
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 __all__ = ["DataLoader", "TrainerMixin"]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name == "TrainerMixin":
         from batchline.torch._trainer import TrainerMixin
 

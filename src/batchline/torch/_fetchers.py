@@ -1,22 +1,25 @@
 """From indices to a batch, by PyTorch's rules. Unlike its own fetchers, these let a worker end between samples."""
 
-from typing import Any
+from collections.abc import Callable
 
-from torch.utils.data import Subset
+from torch.utils.data import Dataset, Subset
 
-from batchline._context.running import running
-from batchline.torch._rows import Rows
+from batchline._context.running import PLACE, STOP, running
+from batchline._types import Batch, Sample
+from batchline.torch._rows import TensorRows
 from batchline.torch._stacking import quickened
 
 
 class MapFetcher:
     """Says in `running.progress` which sample it is in."""
 
-    def __init__(self, dataset: Any, batched: bool, collate_fn: Any, rows: Rows | None) -> None:
+    def __init__(
+        self, dataset: Dataset, batched: bool, collate_fn: Callable[[Sample], Batch], rows: TensorRows | None
+    ) -> None:
         self._dataset, self._batched, self._rows = dataset, batched, rows
         self._collate = quickened(collate_fn)
 
-    def fetch(self, indices: Any) -> Any:
+    def fetch(self, indices: Sample) -> Batch:
         if self._rows is not None and (batch := self._rows(indices)) is not None:
             return batch
         dataset, progress = self._dataset, running.progress
@@ -28,23 +31,23 @@ class MapFetcher:
             return self._collate(getitems(indices))
         samples = []
         for place, index in enumerate(indices):
-            progress[0] = place
-            if progress[2]:
+            progress[PLACE] = place
+            if progress[STOP]:
                 raise SystemExit
             samples.append(dataset[index])
-        progress[0] = -1
+        progress[PLACE] = -1
         return self._collate(samples)
 
 
 class StreamFetcher:
     """One pass over an `IterableDataset`. Of the indices, only their number counts."""
 
-    def __init__(self, dataset: Any, batched: bool, collate_fn: Any, drop_last: bool) -> None:
+    def __init__(self, dataset: Dataset, batched: bool, collate_fn: Callable[[Sample], Batch], drop_last: bool) -> None:
         self.ended = False
         self._samples, self._batched, self._drop_last = iter(dataset), batched, drop_last
         self._collate = quickened(collate_fn)
 
-    def fetch(self, indices: Any) -> Any:
+    def fetch(self, indices: Sample) -> Batch:
         if self.ended:
             raise StopIteration
         source, progress = self._samples, running.progress
@@ -53,7 +56,7 @@ class StreamFetcher:
         samples = []
         try:
             for _ in indices:
-                if progress[2]:
+                if progress[STOP]:
                     raise SystemExit
                 samples.append(next(source))
         except StopIteration:

@@ -1,19 +1,21 @@
 """The drop-in: PyTorch's constructor and attributes, in front of one of two kinds of order."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 import torch.utils.data
 
 from batchline._errors import integer
-from batchline.torch._mirrored import Mirrored
-from batchline.torch._place import epoch_sampler
-from batchline.torch._seeded import Seeded, Told
+from batchline._loader.options import StartMethod
+from batchline._types import Batch, Sample, StateDict
+from batchline.torch._checkpoint import epoch_sampler
+from batchline.torch._compat import TorchCompat
+from batchline.torch._seeded import EpochForwarder, SeededEpochs
 
-Sample = TypeVar("Sample", covariant=True)
+Item = TypeVar("Item", covariant=True)
 
 
-class DataLoader(torch.utils.data.DataLoader[Sample]):
+class DataLoader(torch.utils.data.DataLoader[Item]):
     """`torch.utils.data.DataLoader` on batchline's workers, with `state_dict()` and `load_state_dict()`.
 
     It takes PyTorch's arguments, and gives the batches that PyTorch would give after the same `torch.manual_seed`.
@@ -25,19 +27,19 @@ class DataLoader(torch.utils.data.DataLoader[Sample]):
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: torch.utils.data.Dataset[Item],
         batch_size: int | None = 1,
         shuffle: bool | None = None,
-        sampler: Iterable[Any] | None = None,
-        batch_sampler: Iterable[Any] | None = None,
+        sampler: Iterable[Sample] | None = None,
+        batch_sampler: Iterable[Sample] | None = None,
         num_workers: int = 0,
-        collate_fn: Callable[[Any], Any] | None = None,
+        collate_fn: Callable[[Sample], Batch] | None = None,
         pin_memory: bool = False,
         drop_last: bool = False,
         timeout: float = 0,
         worker_init_fn: Callable[[int], object] | None = None,
-        multiprocessing_context: Any = None,
-        generator: Any = None,
+        multiprocessing_context: StartMethod = None,
+        generator: torch.Generator | None = None,
         *,
         prefetch_factor: int | None = None,
         persistent_workers: bool = False,
@@ -69,7 +71,7 @@ class DataLoader(torch.utils.data.DataLoader[Sample]):
         )
         self.in_order = in_order  # an argument only from PyTorch 2.6 on
         own_sampler = sampler is None and batch_sampler is None
-        self._epochs = Mirrored(own_sampler) if seed is None else Seeded(own_sampler)
+        self._epochs = TorchCompat(own_sampler) if seed is None else SeededEpochs(own_sampler)
         if seed is not None:
             # Lightning rebuilds a loader from those of its arguments that it finds in vars().
             self.seed = integer("seed", seed, 0, 2**64 - 1)
@@ -80,14 +82,14 @@ class DataLoader(torch.utils.data.DataLoader[Sample]):
             if sampler is None:
                 self.sampler.set_epoch = self._epochs.set_epoch
             elif self.batch_sampler is not None:
-                self.batch_sampler.sampler = Told(sampler, self._epochs.set_epoch)
+                self.batch_sampler.sampler = EpochForwarder(sampler, self._epochs.set_epoch)
 
-    def __iter__(self) -> Iterator[Sample]:
+    def __iter__(self) -> Iterator[Item]:
         return self._epochs.iterator(self)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         # A subclass may have a seed of its own.
-        if name == "seed" and type(self) is DataLoader and not isinstance(self._epochs, Seeded):
+        if name == "seed" and type(self) is DataLoader and not isinstance(self._epochs, SeededEpochs):
             raise ValueError("this loader follows PyTorch's generators: to give it a seed, pass seed= when making it")
         super().__setattr__(name, value)
 
@@ -103,11 +105,11 @@ class DataLoader(torch.utils.data.DataLoader[Sample]):
         else:
             self.__dict__["epoch"] = epoch  # a subclass written for PyTorch counts its own
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """What the consumer has received, as a JSON value."""
         return self._epochs.save(self)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, object]) -> None:
         """Make the next pass continue from a state."""
         self._epochs.load(self, state)
 

@@ -1,30 +1,30 @@
 """A `TensorDataset`'s batches, gathered natively."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler, Subset, TensorDataset
+from torch.utils.data import BatchSampler, Dataset, RandomSampler, SequentialSampler, Subset, TensorDataset
 
 from batchline._collate.tensors import is_plain_tensor, raw_view
 from batchline._native.core import Gather
+from batchline._types import Indices, Sample
 from batchline.torch._stacking import is_default
 
 _INT64 = np.dtype(np.int64)
 
 
-class Rows:
+class TensorRows:
     """The rows of a `TensorDataset`, or of a `Subset` of one, as they are when this is made."""
 
-    def __init__(self, tensors: Any, maps: list[Any]) -> None:
+    def __init__(self, tensors: Sequence[torch.Tensor], maps: list[Indices]) -> None:
         arrays = [raw_view(tensor) for tensor in tensors]
         self.row_bytes = sum(array[:1].nbytes for array in arrays)
         self._gather, self._maps = Gather(arrays), maps
         # The types that NumPy lacks are gathered as integers.
         self._recast = [(n, t.dtype) for n, t in enumerate(tensors) if torch.from_numpy(arrays[n]).dtype != t.dtype]
 
-    def __call__(self, indices: Any) -> list[Any] | None:
+    def __call__(self, indices: Sample) -> list[torch.Tensor] | None:
         """The batch, or `None` if the indices are anything but integers in range."""
         rows = indices if type(indices) is np.ndarray and indices.dtype is _INT64 else _integers(indices)
         if rows is None or rows.ndim != 1 or not len(rows):
@@ -40,8 +40,8 @@ class Rows:
         return batch
 
 
-def rows_of(dataset: Any, collate_fn: Any) -> Rows | None:
-    """`Rows`, if those give what fetching and collating would."""
+def rows_of(dataset: Dataset, collate_fn: object) -> TensorRows | None:
+    """`TensorRows`, if those give what fetching and collating would."""
     if not is_default(collate_fn):
         return None
     subsets = []
@@ -50,26 +50,26 @@ def rows_of(dataset: Any, collate_fn: Any) -> Rows | None:
         dataset = dataset.dataset
     if not (_behaves_as(dataset, TensorDataset) and len(dataset.tensors) and all(map(_has_rows, dataset.tensors))):
         return None
-    maps = [_integers(subset.indices) for subset in subsets]
-    if any(chosen is None for chosen in maps) or len({len(tensor) for tensor in dataset.tensors}) > 1:
+    maps = [chosen for subset in subsets if (chosen := _integers(subset.indices)) is not None]
+    if len(maps) < len(subsets) or len({len(tensor) for tensor in dataset.tensors}) > 1:
         return None
-    return Rows(dataset.tensors, maps)
+    return TensorRows(dataset.tensors, maps)
 
 
-def _behaves_as(dataset: Any, kind: Any) -> bool:
+def _behaves_as(dataset: Dataset, kind: type[Dataset]) -> bool:
     same_items = getattr(type(dataset), "__getitem__", None) is kind.__getitem__
     getitems = getattr(dataset, "__getitems__", None) if same_items else None
     return same_items and getattr(getitems, "__func__", getitems) is getattr(kind, "__getitems__", None)
 
 
-def _has_rows(tensor: Any) -> bool:
+def _has_rows(tensor: torch.Tensor) -> bool:
     if not is_plain_tensor(tensor) or not tensor.ndim or tensor.is_conj() or tensor.is_neg():
         return False
     # Stacking may keep a channels-last layout, and the layout changes a convolution's bits.
     return tensor.dtype is not torch.complex32 and (tensor.ndim < 4 or tensor[:1].is_contiguous())
 
 
-def _integers(indices: Any) -> Any:
+def _integers(indices: Sample) -> Indices | None:
     if type(indices) is range:
         indices = np.arange(indices.start, indices.stop, indices.step)
     try:
@@ -79,7 +79,7 @@ def _integers(indices: Any) -> Any:
     return array.astype(np.int64, copy=False) if array.ndim == 1 and array.dtype.kind == "i" else None
 
 
-def sliced(batch_sampler: Any) -> Iterator[Any] | None:
+def sliced(batch_sampler: BatchSampler) -> Iterator[Indices] | None:
     """The batches of PyTorch's default samplers as arrays, since an index as an `int` costs as much as its row."""
     if type(batch_sampler) is not BatchSampler:
         return None
@@ -90,7 +90,7 @@ def sliced(batch_sampler: Any) -> Iterator[Any] | None:
     return _slices(sampler, shuffled, batch_sampler.batch_size, batch_sampler.drop_last)
 
 
-def _slices(sampler: Any, shuffled: bool, size: int, drop_last: bool) -> Iterator[Any]:
+def _slices(sampler: RandomSampler, shuffled: bool, size: int, drop_last: bool) -> Iterator[Indices]:
     n = len(sampler)
     if shuffled:
         generator = sampler.generator

@@ -5,17 +5,18 @@ import math
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from torch.utils import data
 
 from batchline._collate.tensors import to_tensor
+from batchline._context.user_code import length_of
 from batchline._errors import StateError
 from batchline._loader.loader import DataLoader
 from batchline._loader.state import plain
 from batchline._sources.adapt import as_dataset
 from batchline._sources.dataset import is_indexed
-from batchline.torch._place import length_of
+from batchline._types import Batch
 
 if TYPE_CHECKING:
     from transformers import Trainer as _Base
@@ -41,7 +42,7 @@ class TrainerMixin(_Base):
     keyword `loader_options` is a dict of further arguments for it, which win over those.
     """
 
-    def __init_subclass__(cls, **options: Any) -> None:
+    def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
         place = cls.__mro__.index(TrainerMixin)
         for number, kind in enumerate(cls.__mro__):
@@ -51,21 +52,23 @@ class TrainerMixin(_Base):
                 if not hasattr(kind, "get_resumed_dataloader"):
                     raise TypeError("TrainerMixin needs a Trainer with get_resumed_dataloader: upgrade transformers")
 
-    def __init__(self, *arguments: Any, loader_options: Mapping[str, Any] | None = None, **options: Any) -> None:
+    def __init__(
+        self, *arguments: object, loader_options: Mapping[str, object] | None = None, **options: object
+    ) -> None:
         self._loader_options = dict(loader_options or {})
         self._loader: _TrainerLoader | None = None
         if "batch_size" in self._loader_options:
             raise ValueError("loader_options cannot hold batch_size: Trainer counts by per_device_train_batch_size")
         super().__init__(*arguments, **options)
 
-    def train(self, *arguments: Any, **options: Any) -> Any:
+    def train(self, *arguments: object, **options: object) -> object:
         try:
             return super().train(*arguments, **options)
         finally:
             if self._loader is not None:
                 self._loader.close()
 
-    def get_train_dataloader(self) -> Any:
+    def get_train_dataloader(self) -> DataLoader:
         if (dataset := self.train_dataset) is None:
             raise ValueError("Trainer: training requires a train_dataset.")
         args, collate, own = self.args, self.data_collator, self._loader_options
@@ -95,7 +98,7 @@ class TrainerMixin(_Base):
             del options["batch_size"]
         return _TrainerLoader(dataset, **options)
 
-    def _prepare_input(self, data: Any) -> Any:
+    def _prepare_input(self, data: Batch) -> Batch:
         return super()._prepare_input(to_tensor(data))  # so that one collator also serves Trainer's evaluation
 
     def _data_ranks(self) -> dict[str, int]:
@@ -104,7 +107,7 @@ class TrainerMixin(_Base):
         alike = self.get_tp_size() * self.get_cp_size()  # neighbouring ranks that take the same batches
         return {"rank": self.args.process_index // alike, "world_size": self.args.world_size // alike}
 
-    def _order_options(self, dataset: Any) -> dict[str, Any]:
+    def _order_options(self, dataset: data.Dataset) -> dict[str, object]:
         """Trainer's choice of order, which leaves the split over ranks to the loader."""
         if not is_indexed(as_dataset(dataset)):
             return {"presplit": False} if isinstance(dataset, data.IterableDataset) else {}
@@ -117,7 +120,7 @@ class TrainerMixin(_Base):
             return {"batch_sampler": sampler, "presplit": True, "drop_last": False}
         return {"sampler": sampler, "presplit": isinstance(sampler, data.DistributedSampler)}
 
-    def set_initial_training_values(self, args: Any, dataloader: Any, *rest: Any, **options: Any) -> Any:
+    def set_initial_training_values(self, args: object, dataloader: object, *rest: object, **options: object) -> object:
         # This is the loader that training uses; callbacks and users may call get_train_dataloader for others.
         if not isinstance(dataloader, _TrainerLoader):
             raise TypeError(
@@ -127,7 +130,7 @@ class TrainerMixin(_Base):
         self._loader = dataloader
         return super().set_initial_training_values(args, dataloader, *rest, **options)
 
-    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+    def get_resumed_dataloader(self, dataloader: object, num_batches: int) -> object:
         return dataloader  # it has loaded its state, and needs to skip nothing
 
     def _state_files(self, checkpoint: str) -> tuple[Path, Path]:

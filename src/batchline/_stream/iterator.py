@@ -1,38 +1,38 @@
 """What `for` gets from a stream."""
 
 import contextlib
-from typing import Any
 
 from batchline._errors import Error
-from batchline._stream.node import Flow, Node
-from batchline._stream.run import Run
+from batchline._stream.context import StreamContext
+from batchline._stream.node import Items, Node
+from batchline._types import Sample
 
 
-def whole_pass(node: Node, run: Run) -> Flow:
-    """The node's items. The run's bridge is closed after them."""
-    with contextlib.closing(run.bridge):
-        yield from node.flow(run)
+def whole_pass(node: Node, context: StreamContext) -> Items:
+    """The node's items. The event loop runner is closed after them."""
+    with contextlib.closing(context.runner):
+        yield from node.iterate(context)
 
 
 def ended_early(cause: str) -> Error:
     return Error(f"this pass over the stream cannot go on after {cause}; a new loop begins the next pass")
 
 
-class Items:
+class StreamIterator:
     """Unlike a generator, it does not pass for exhausted once it has failed or been closed."""
 
-    __slots__ = ("_flow", "_stopped_by")
+    __slots__ = ("_items", "_stopped_by")
 
-    def __init__(self, flow: Flow) -> None:
-        self._flow = flow
+    def __init__(self, items: Items) -> None:
+        self._items = items
         self._stopped_by = ""
 
-    def __iter__(self) -> "Items":
+    def __iter__(self) -> "StreamIterator":
         return self
 
-    def __next__(self) -> Any:
+    def __next__(self) -> Sample:
         try:
-            return next(self._flow)
+            return next(self._items)
         except StopIteration:
             if self._stopped_by:
                 raise ended_early(self._stopped_by) from None
@@ -44,4 +44,4 @@ class Items:
     def close(self) -> None:
         """Close the files and end the commands and tasks of this pass."""
         self._stopped_by = self._stopped_by or "close()"
-        self._flow.close()
+        self._items.close()

@@ -1,18 +1,23 @@
 """What the loader knows of a stream without reading it."""
 
-from typing import Any
+from collections.abc import Sequence
 
 from batchline._context.ranks import Ranks
+from batchline._errors import StateError
 from batchline._loader.options import Batching, Placement
-from batchline._loader.state import brief
-from batchline._loader.stream_lane import Share, sources, stateful_source
+from batchline._loader.producer import EpochLength
+from batchline._loader.state import SavedState, brief, check_order
+from batchline._loader.stream.reader import Share, sources, stateful_source
 from batchline._sources.dataset import is_torch_stream
 from batchline._stream.sources import is_iterable
 from batchline._stream.stream import as_node
+from batchline._types import StateDict
 
 
 class StreamSpec:
-    def __init__(self, dataset: Any, batching: Batching, ranks: Placement) -> None:
+    """With `seeded`, the user's code in the stream is given global generators of its own."""
+
+    def __init__(self, dataset: object, batching: Batching, ranks: Placement, seeded: bool) -> None:
         name = type(dataset).__name__
         if not is_iterable(dataset):
             hint = "; if it is a generator function, call it" if callable(dataset) else ""
@@ -23,13 +28,13 @@ class StreamSpec:
             )
         if batching.sampler is not None:
             raise ValueError(f"a sampler needs indices, and {name} is a stream")
-        self.dataset, self.node = dataset, as_node(dataset)
+        self._name, self.node, self.seeded = name, as_node(dataset), seeded
         if self.node.by_node and batching.presplit is False:
             raise ValueError("presplit=False cannot go with split_by_node(), which splits by rank itself")
         self._batching, self.ranks = batching, ranks
         self.stateful = stateful_source(self.node)
         # Copies of an iterator would share its file or socket, so it is read once, whatever its stages say.
-        self.has_iterator = any(source.is_iterator for source in sources(self.node)) and not self.stateful
+        self.has_iterator = any(source.is_iterator for source in sources(self.node)) and self.stateful is None
         one_shot = any(source.one_shot for source in sources(self.node))
         self.splits_by_worker = is_torch_stream(dataset) or (self.node.by_worker and not one_shot)
 
@@ -46,17 +51,26 @@ class StreamSpec:
                     )
         return Share(self._batching.partition(Ranks() if own else ranks), ranks.rank, ranks.world_size, own)
 
-    def length(self, share: Share) -> int:
-        if (length := self.node.length(share.run(self.node))) is None:
+    def length(self, shares: Sequence[Share]) -> EpochLength:
+        """Of a rank's shares together. Each may end in a short step of its own."""
+        counts = [count for share in shares if (count := self.node.length(share.context(self.node))) is not None]
+        if len(counts) < len(shares):
             raise TypeError("the loader has no length, because its stream has none; with_epoch(n) gives a Stream one")
-        return length
+        partition = shares[0].partition
+        return EpochLength(sum(map(partition.steps, counts)), sum(counts), sum(counts) / partition.world_size)
 
-    def order(self, share: Share, workers: int) -> dict[str, Any]:
+    def check(self, state: SavedState, workers: int) -> None:
+        check_order(state.order, self.order(workers))
+        if state.extra is not None and self.stateful is None:
+            raise StateError(f"the state does not fit: {self._name} has no state of its own")
+
+    def order(self, workers: int) -> StateDict:
         """What a state needs to be the same. It is part of the stored format."""
-        order: dict[str, Any] = {"stream": brief(self.node.fingerprint())}
+        share = self.share()
+        order: StateDict = {"stream": brief(self.node.fingerprint())}
         if share.own and share.world_size > 1:
             order["presplit"] = share.world_size
-            if self.stateful:
+            if self.stateful is not None:
                 order["rank"] = share.rank
         if self.splits_by_worker:
             order["workers"] = workers

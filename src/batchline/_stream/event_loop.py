@@ -6,10 +6,11 @@ import threading
 import types
 from collections.abc import AsyncIterable, Awaitable, Callable, Coroutine, Generator, Iterator
 from concurrent.futures import CancelledError, Future
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from batchline._context.running import Scope, running
+from batchline._context.running import Scope, WorkerInfo, running
 from batchline._errors import Error
+from batchline._types import Sample
 
 if TYPE_CHECKING:
     import asyncio
@@ -24,20 +25,20 @@ class Cancelled(Error):
         super().__init__(message)
 
 
-class Bridge:
+class EventLoopRunner:
     """One pass's way to an event loop. `close` may come from any thread, and ends every wait."""
 
     def __init__(self, loop: "asyncio.AbstractEventLoop | None" = None) -> None:
         self.loop = loop
         self._thread: threading.Thread | None = None
         self._starting = threading.Lock()
-        self._futures: set[Future[Any]] = set()
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self._futures: set[Future[Sample]] = set()
+        self._tasks: set[asyncio.Task[Sample]] = set()
         self._closed = False
 
-    def start(self, make: Callable[[], Awaitable[Any]], scope: Scope | None) -> Future[Any]:
+    def start(self, make: Callable[[], Awaitable[Sample]], scope: Scope | None) -> Future[Sample]:
         """Await `make()` in a task of its own, where `rng()` follows `scope`."""
-        future: Future[Any] = Future()
+        future: Future[Sample] = Future()
         self._futures.add(future)
         future.add_done_callback(self._futures.discard)
         try:
@@ -52,7 +53,7 @@ class Bridge:
     @contextlib.contextmanager
     def interrupting(self, interrupt: Callable[[], object]) -> Iterator[None]:
         """Within it, `close` calls `interrupt`, to end a wait that is no future's."""
-        future: Future[Any] = Future()
+        future: Future[Sample] = Future()
         future.add_done_callback(lambda _: interrupt())
         self._futures.add(future)
         try:
@@ -72,14 +73,20 @@ class Bridge:
             with contextlib.suppress(RuntimeError):
                 self.loop.call_soon_threadsafe(function)
 
-    def _begin(self, make: Callable[[], Awaitable[Any]], scope: Scope | None, worker: Any, future: Future[Any]) -> None:
-        async def work() -> Any:
+    def _begin(
+        self,
+        make: Callable[[], Awaitable[Sample]],
+        scope: Scope | None,
+        worker: WorkerInfo | None,
+        future: Future[Sample],
+    ) -> None:
+        async def work() -> Sample:
             return await make()
 
-        async def scoped() -> Any:
+        async def scoped() -> Sample:
             return await _stepwise(work(), scope, worker)
 
-        def finish(task: "asyncio.Task[Any]") -> None:
+        def finish(task: "asyncio.Task[Sample]") -> None:
             self._tasks.discard(task)
             if task.cancelled():
                 future.cancel()
@@ -130,9 +137,11 @@ class Bridge:
 
 
 @types.coroutine
-def _stepwise(work: Coroutine[Any, Any, Any], scope: Scope | None, worker: Any) -> Generator[Any, Any, Any]:
+def _stepwise(
+    work: Coroutine[object, object, Sample], scope: Scope | None, worker: WorkerInfo | None
+) -> Generator[object, object, Sample]:
     """Await `work` with the scope in place only while it runs, because other tasks share the thread."""
-    resume: Callable[[Any], Any] = work.send
+    resume: Callable[[Sample], Sample] = work.send
     value = None
     while True:
         outer = running.scope, running.worker
@@ -149,7 +158,7 @@ def _stepwise(work: Coroutine[Any, Any, Any], scope: Scope | None, worker: Any) 
             resume, value = work.throw, error
 
 
-def outcome(future: Future[Any]) -> Any:
+def outcome(future: Future[Sample]) -> Sample:
     """Wait for a future's result."""
     try:
         return future.result()
@@ -157,12 +166,12 @@ def outcome(future: Future[Any]) -> Any:
         raise Cancelled from None
 
 
-def pull(source: AsyncIterable[Any], bridge: Bridge, ahead: int) -> Generator[Any, None, None]:
+def pull(source: AsyncIterable[Sample], runner: EventLoopRunner, ahead: int) -> Generator[Sample, None, None]:
     """The items of an async iterable. One task takes them all, as timeouts and task groups within it need."""
     import asyncio
 
     demand: asyncio.Queue[int] = asyncio.Queue()
-    supply: queue.SimpleQueue[tuple[Any] | None] = queue.SimpleQueue()
+    supply: queue.SimpleQueue[tuple[Sample] | None] = queue.SimpleQueue()
 
     async def pump() -> None:
         iterator = aiter(source)
@@ -173,14 +182,14 @@ def pull(source: AsyncIterable[Any], bridge: Bridge, ahead: int) -> Generator[An
         except StopAsyncIteration:
             pass
         finally:
-            if iterator is not source and hasattr(iterator, "aclose"):
-                await iterator.aclose()
+            if iterator is not source and (aclose := getattr(iterator, "aclose", None)):
+                await aclose()
 
-    future = bridge.start(pump, running.scope)
+    future = runner.start(pump, running.scope)
     future.add_done_callback(lambda _: supply.put(None))
     try:
         while True:
-            bridge.call(lambda: demand.put_nowait(ahead))
+            runner.call(lambda: demand.put_nowait(ahead))
             for _ in range(ahead):
                 if (boxed := supply.get()) is None:
                     outcome(future)

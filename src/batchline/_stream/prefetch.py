@@ -4,22 +4,24 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Generator
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
+
+T = TypeVar("T")
 
 
-class Over(NamedTuple):
+class Finished(NamedTuple):
     """Follows the last item. `error` is what ended the iterator, if it did not run out."""
 
     error: BaseException | None = None
 
 
-class Ahead:
-    """Invariant: only the thread touches the iterator; it calls `notify` after each item, and last after `Over`."""
+class ThreadPrefetcher(Generic[T]):
+    """Invariant: only the thread touches the iterator; it calls `notify` after each item, and last after `Finished`."""
 
-    def __init__(self, items: Generator[Any, None, None], notify: Callable[[], object]) -> None:
-        self.ready: deque[Any] = deque()
+    def __init__(self, items: Generator[T, None, None], notify: Callable[[], object] = lambda: None) -> None:
+        self.ready: deque[T] = deque()
         self.notify = notify
-        self.over: Over | None = None
+        self.finished: Finished | None = None
         self._allowed = self._taken = 0
         self._credit: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._closed = False
@@ -32,7 +34,7 @@ class Ahead:
             self._allowed += more
             self._credit.put(more)
 
-    def take(self) -> Any:
+    def take(self) -> T:
         self._taken += 1
         return self.ready.popleft()
 
@@ -41,22 +43,25 @@ class Ahead:
         self._closed = True
         self._credit.put(1)
 
-    def _serve(self, items: Generator[Any, None, None]) -> None:
-        over = Over()
+    def _serve(self, items: Generator[T, None, None]) -> None:
+        finished = Finished()
         try:
             try:
                 self._read(items)
             finally:
                 items.close()
         except BaseException as error:
-            over = Over(error)
-        self.over = over
+            finished = Finished(error)
+        self.finished = finished
         self.notify()
 
-    def _read(self, items: Generator[Any, None, None]) -> None:
+    def _read(self, items: Generator[T, None, None]) -> None:
         while True:
             for _ in range(self._credit.get()):
-                if self._closed or (item := next(items, self)) is self:
+                if self._closed:
                     return
-                self.ready.append(item)
+                try:
+                    self.ready.append(next(items))
+                except StopIteration:
+                    return
                 self.notify()

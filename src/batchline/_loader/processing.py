@@ -1,0 +1,28 @@
+"""What is done with samples once they are read."""
+
+from batchline._collate.fieldwise import Spec, as_collate, functions_in
+from batchline._collate.tensors import one_kind
+from batchline._context.user_code import runs_user_code
+from batchline._transforms.fieldwise import as_planner, as_transform
+from batchline._types import Batch, Sample
+
+
+class Processing:
+    """A loader's `transform`, `collate_fn` and `on_error`. `batched` is false where samples go out one by one."""
+
+    def __init__(self, transform: Spec, collate_fn: Spec, batched: bool, on_error: str) -> None:
+        self.transform_spec, self.collate_spec, self.batched, self.on_error = transform, collate_fn, batched, on_error
+        collates = [function for function in functions_in("collate_fn", collate_fn) if function is not list]
+        self.user_code = any(map(runs_user_code, [*functions_in("transform", transform), *collates]))
+        self.plain = batched and transform is None and collate_fn is None
+        self.transform = as_transform(transform)
+        # The same transform, leaving what it can to collation, which does that for the whole batch at once.
+        self.planner = as_planner(transform) if batched and collate_fn is None else None
+        # Without batches, collate_fn takes the one sample, as in PyTorch.
+        self._collate = as_collate(collate_fn) if batched else as_transform(collate_fn)
+        self._may_mix_kinds = not batched or callable(collate_fn)
+
+    def collate(self, samples: list[Sample]) -> Batch:
+        given = samples if self.batched else samples[0]
+        batch = given if self._collate is None else self._collate(given)
+        return one_kind(batch) if self._may_mix_kinds else batch

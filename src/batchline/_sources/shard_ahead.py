@@ -1,1 +1,0 @@
-from batchline._sources.look_ahead import LookAhead as LookAhead
