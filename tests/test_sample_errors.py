@@ -154,3 +154,35 @@ def test_an_exception_that_is_a_frozen_dataclass_can_be_skipped(workers):
 
     loader = bl.DataLoader(Calls(4, fails_at({1}, Unreadable)), 2, on_error="skip", num_workers=workers)
     assert flat(loader) == [0, 2, 3]
+
+
+def from_a_full_disk():
+    error = ValueError("could not decode")
+    error.__cause__ = OSError(errno.ENOSPC, "No space left on device")
+    return error
+
+
+MACHINE_FAULTS = [
+    ModuleNotFoundError("no module named 'cv2'"),
+    MemoryError(),
+    OSError(errno.EMFILE, "Too many open files"),
+    RuntimeError("can't start new thread"),
+    from_a_full_disk(),
+]
+
+
+@pytest.mark.parametrize("fault", MACHINE_FAULTS, ids=repr)
+def test_a_fault_of_the_machine_is_not_taken_for_a_bad_sample(fault):
+    def transform(number):
+        if number == 3:
+            raise fault
+        return number
+
+    for samples in (
+        bl.DataLoader(range(6), 3, transform=transform, on_error="skip"),
+        bl.DataLoader(range(6), 3, transform=transform, on_error="replace", num_workers=1, backend="threads"),
+        bl.Stream(range(6)).map(transform, on_error="skip"),
+    ):
+        with pytest.raises(type(fault)) as caught:
+            list(samples)
+        assert "a fault of the machine or installation" in shown(caught.value)

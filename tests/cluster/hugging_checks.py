@@ -168,3 +168,22 @@ def test_prepare_keeps_our_loader_and_discards_the_drop_in():
     assert accelerator.prepare(loader) is loader
     assert next(iter(loader)).tolist() == list(range(RANK, 8, WORLD_SIZE))
     assert not isinstance(accelerator.prepare(batchline.torch.DataLoader(range(8))), batchline.torch.DataLoader)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_evaluation_gets_the_transform_on_one_rank(folder, stream):
+    args = transformers.TrainingArguments(str(folder), use_cpu=True, disable_tqdm=True, report_to="none")
+    raw = [sample["input_ids"] for sample in TEXTS]
+
+    def loss(dataset, **options):
+        trainer = example.Trainer(example.make_model(), args, data_collator=example.pad, **options)
+        return trainer.evaluate(dataset)["eval_loss"]
+
+    options = {"transform": lambda ids: {"input_ids": ids}}
+    assert loss(bl.Stream(raw) if stream else raw, loader_options=options) == loss(TEXTS)
+
+
+def test_a_transformers_that_is_too_old_is_named_on_one_rank(monkeypatch):
+    monkeypatch.delattr(transformers.Trainer, "get_resumed_dataloader")
+    with pytest.raises(TypeError, match=r"needs transformers 5\.25 or later, not "):
+        type("Trainer", (TrainerMixin, transformers.Trainer), {})

@@ -1,5 +1,6 @@
 """Both loaders in `Trainer.fit`. test_frameworks.py runs this file in an empty folder, on one rank and on two."""
 
+import itertools
 import os
 from pathlib import Path
 
@@ -15,7 +16,7 @@ import batchline.torch
 WORLD_SIZE = int(os.environ.get("WORLD_SIZE", 1))
 SAMPLES, EPOCHS = 12 * WORLD_SIZE - 1, 3
 
-pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:::torch")
+pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:::torch", "error:::batchline")
 
 
 class Noisy(torch.utils.data.Dataset):
@@ -33,6 +34,7 @@ class Recorder(lightning.LightningModule):
         self.seen = []
 
     def training_step(self, batch):
+        batch = torch.cat(batch) if isinstance(batch, list) else batch
         self.seen.append((self.current_epoch, batch.tolist()))
         return ((batch - self.weight) ** 2).mean()
 
@@ -43,9 +45,9 @@ class Recorder(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
-def fit(loader, checkpoint=None, callbacks=(), validate=False, **options):
+def fit(loader, checkpoint=None, callbacks=(), validate=False, kind=Recorder, **options):
     torch.manual_seed(0)
-    model = Recorder()
+    model = kind()
     trainer = lightning.Trainer(
         max_epochs=EPOCHS,
         accelerator="cpu",
@@ -74,9 +76,9 @@ def indices(seen):
     return [(epoch, [int(index) for index, _ in batch]) for epoch, batch in seen]
 
 
-def check_resumes(request, make_loader, saving, **options):
+def check_resumes(request, make_loader, saving, name="", **options):
     """Resume from each checkpoint of an unbroken run, whose batches are returned."""
-    folder = Path(request.node.name)
+    folder = Path(request.node.name + name)
     saver = ModelCheckpoint(folder, "{step}", save_top_k=-1, **saving)
     unbroken = fit(make_loader(), callbacks=[saver], **options)
     checkpoints = sorted(folder.iterdir())
@@ -179,3 +181,94 @@ def test_the_drop_in_without_a_seed_finishes_the_epochs_order(request):
     resumed = fit(batchline.torch.DataLoader(Noisy(), 4, True), f"{request.node.name}/step=4.ckpt")
     assert indices(resumed.seen)[:2] == indices(unbroken.seen)[4:6]
     assert len(resumed.seen) == 5
+
+
+class Scheduled(Recorder):
+    def configure_optimizers(self):
+        assert self.trainer.estimated_stepping_batches == 3 * EPOCHS  # which makes Lightning open its loaders early
+        return super().configure_optimizers()
+
+
+def seeded_drop_in(size=4):
+    return batchline.torch.DataLoader(Noisy(), size, True, seed=5)
+
+
+def ours_in_batches_of(size=4):
+    return bl.DataLoader(Noisy(), size, shuffle=True, seed=5, distributed=True)
+
+
+both_loaders = pytest.mark.parametrize("make", [ours_in_batches_of, seeded_drop_in])
+
+
+@both_loaders
+def test_a_model_that_asks_for_its_number_of_steps_resumes_exactly(request, make):
+    check_resumes(request, make, {"every_n_train_steps": 2}, kind=Scheduled)
+
+
+@both_loaders
+def test_a_shorter_loader_that_is_cycled_resumes_exactly(request, make):
+    seen = check_resumes(request, lambda: [make(3), make(6)], {"every_n_train_steps": 1})
+    assert len(seen) == 4 * EPOCHS
+    check_resumes(request, lambda: [make(4), make(6)], {"every_n_train_steps": 1}, name="odd")
+
+
+def test_a_samplers_own_state_survives_an_epochs_end_on_one_rank(request):
+    class Scoring(Recorder):
+        def on_train_batch_end(self, *arguments):
+            loader = self.trainer.train_dataloader
+            loader.sampler.update(loader.indices(), np.full(len(loader.indices()), 9.0**self.global_step))
+
+    check_resumes(
+        request,
+        lambda: bl.DataLoader(Noisy(), 4, sampler=bl.ImportanceSampler(np.ones(SAMPLES)), seed=5),
+        {},
+        kind=Scoring,
+    )
+
+
+def unsized():
+    stream = bl.Stream([np.float32([index, 0]) for index in range(12)]).shuffle(8).select(lambda item: True)
+    return bl.DataLoader(stream, 4, seed=5, output="torch")
+
+
+def test_a_stream_with_no_length_resumes_at_an_epochs_end_on_one_rank(request):
+    check_resumes(request, unsized, {})
+
+
+def test_a_resume_that_cannot_be_exact_gets_a_warning_on_one_rank(request):
+    def saved(name, loader):
+        fit(loader, callbacks=[ModelCheckpoint(name, "{step}", save_top_k=-1, every_n_train_steps=1)], max_steps=2)
+        return f"{name}/step=2.ckpt"
+
+    with pytest.warns(RuntimeWarning, match=r"misses one batch.*with_epoch"):
+        fit(unsized(), saved("unsized", unsized()))
+    with pytest.warns(RuntimeWarning, match="resumes at batch 1 of its epoch, but Lightning counts 2"):
+        fit(ours_in_batches_of(2), saved("resized", ours_in_batches_of(1)))
+    with pytest.warns(RuntimeWarning, match="has no state for this loader"):
+        fit(ours(), saved("stock", torch.utils.data.DataLoader(Noisy(), 2)))
+    by_hand = ours()
+    by_hand.load_state_dict({**by_hand.state_dict(), "epoch": 2})
+    with pytest.warns(RuntimeWarning, match="pass ckpt_path="):
+        fit(by_hand)
+
+
+@pytest.mark.parametrize("seed", [5, None])
+def test_fabric_goes_on_from_a_loaded_state(seed):
+    fabric = lightning.Fabric(accelerator="cpu", devices=WORLD_SIZE)
+    fabric.launch()
+
+    def run(state=None):
+        loader = batchline.torch.DataLoader(
+            range(SAMPLES), 4, True, seed=seed, generator=None if seed else torch.Generator()
+        )
+        wrapped = fabric.setup_dataloaders(loader)
+        if state is not None:
+            loader.load_state_dict(state)
+        batches = (batch for _ in range(4) for batch in wrapped)
+        return [(batch.tolist(), loader.state_dict()) for batch in itertools.islice(batches, 9)]
+
+    unbroken = run()
+    batches = [batch for batch, _ in unbroken]
+    assert batches[:3] != batches[3:6]
+    for done in (3, 4, 5):
+        assert [batch for batch, _ in run(unbroken[done - 1][1])][: 9 - done] == batches[done:]

@@ -277,6 +277,7 @@ def test_custom_pin_memory_methods_are_called_and_change_no_batch(monkeypatch, w
         return [next(iter(loader)), *loader]
 
     theirs = epochs(data.DataLoader)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: torch.__version__ < "2.7")  # which asks only this
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cpu"))
     ours = epochs(DataLoader, pin_memory=True)
@@ -305,9 +306,19 @@ def test_pytorchs_warnings_are_given():
     assert len(loader) == 2
     with pytest.warns(UserWarning, match="Length of IterableDataset"):
         assert len(list(loader)) == 3
-    if not torch.accelerator.is_available():
+    if torch.__version__ >= "2.8" and not torch.accelerator.is_available():
         with pytest.warns(UserWarning, match="no accelerator is found"):
             assert len(list(DataLoader(range(3), pin_memory=True))) == 3
+
+
+def test_a_pytorch_that_lacks_a_private_name_is_named():
+    code = """
+        import torch.utils.data._utils.worker as worker
+        del worker._generate_state
+        import batchline.torch
+    """
+    last = run_script(code, check=False).stderr.splitlines()[-1]
+    assert "_generate_state" in last and torch.__version__ in last and "batchline.DataLoader" in last
 
 
 def test_the_import_leaves_transformers_alone():

@@ -123,3 +123,23 @@ def test_updated_scores_give_the_same_batches_with_workers_and_after_any_resume(
         assert same(train(num_workers=2, persistent_workers=True, backend=backend)[0], batches)
     for done, state in states:
         assert same(train(state)[0], batches[done:])
+
+
+@pytest.mark.parametrize(
+    "sampler",
+    [
+        bl.SequentialSampler(6),
+        bl.RandomSampler(6, num_samples=10),
+        bl.WeightedRandomSampler(np.ones(6)),
+        bl.StratifiedSampler([0, 1] * 3),
+        bl.ImportanceSampler(np.ones(6)),
+        bl.ShardSampler([3, 3]),
+        bl.MixSampler([3, 3], [1, 1]),
+        bl.BucketSampler(np.arange(1, 7), 2),
+    ],
+    ids=lambda sampler: type(sampler).__name__,
+)
+def test_a_sampler_that_was_made_for_fewer_samples_gets_a_warning(sampler):
+    argument = "batch_sampler" if isinstance(sampler, bl.BucketSampler) else "sampler"
+    with pytest.warns(RuntimeWarning, match=r"made for 6 samples, but the dataset has 10.*Subset"):
+        list(bl.DataLoader(np.arange(10), **{argument: sampler}))

@@ -18,11 +18,11 @@ def functions_in(name: str, spec: object, depth: int = 0) -> Iterator[Function]:
     check_depth(depth)
     if callable(spec):
         yield spec
-    elif isinstance(spec, tuple | Mapping) or (isinstance(spec, list) and name == "transform"):
+    elif isinstance(spec, tuple | Mapping) or (isinstance(spec, list) and name != "collate_fn"):
         for part in spec.values() if isinstance(spec, Mapping) else spec:
             yield from functions_in(name, part, depth + 1)
     elif spec is not None:
-        chain = ", a list of functions" if name == "transform" else ""
+        chain = "" if name == "collate_fn" else ", a list of functions"
         raise TypeError(
             f"{name} must be a function{chain}, or a tuple or dict with one for each field, not {spec!r:.200}"
         )

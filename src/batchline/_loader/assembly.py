@@ -19,7 +19,7 @@ from batchline._workers.failure import Failure
 
 # Words that part the keys derived from an epoch's seed. They are part of the stored order.
 _SAMPLE, _BATCH = 0x73616D706C65, 0x6261746368
-FETCH, COLLATE, GLOBALS, DATASET = range(4)
+FETCH, COLLATE, GLOBALS, DATASET, BATCH_TRANSFORM = range(5)
 _NOTHING = object()
 
 
@@ -57,6 +57,21 @@ class Assembly:
         running.scope = Scope(self._task.epoch, self._key, FETCH)
 
     def run(self) -> Loaded:
+        try:
+            job, (batch, indices, errors) = self._job, self._collated()
+        finally:
+            self._errors.clear()  # their tracebacks hold this object
+        if (transform := job.processing.batch_transform) is None or not len(indices):
+            return batch, indices, errors
+        job.seed(mix(self._key, BATCH_TRANSFORM))
+        running.scope = Scope(self._task.epoch, self._key, BATCH_TRANSFORM)
+        try:
+            return one_kind(transform(batch)), indices, errors
+        except Exception as error:
+            error.add_note(f"in batch_transform, on {job.describe(self._task, -1)}")
+            raise
+
+    def _collated(self) -> Loaded:
         processing, indices = self._job.processing, self._task.indices
         if not len(indices):
             return self._job.describe(self._task, -1), (), ()

@@ -50,7 +50,9 @@ def _fetched(iterator: EpochIterator, runner: EventLoopRunner) -> Items:
     with contextlib.closing(iterator):
         state = iterator.begin()
         while True:
+            held: list[object] = []  # and not in a variable: an error's traceback leads back to this pass's owner
             try:
-                yield iterator.fetch(state, runner.loop)
+                held.append(iterator.fetch(state, runner.loop))
             except Exception as error:
-                yield error
+                held.append(error)
+            yield held.pop()

@@ -135,6 +135,8 @@ class IndexedProducer(SavingProducer):
         job.pass_seed = epoch_seed(here.seed, here.epoch)
         job.enter_epoch(here.epoch, again=True)
         plan = self.plan
+        if self._begun is None and plan.length is not None:
+            plan.sampler.warn_if_made_for_fewer(plan.length)
         if self._iterable is not None:
             self._rewind(self._iterable, state)
         if state is not self._begun:

@@ -79,7 +79,8 @@ class IndexedJob(BatchJob):
             source.read_batch if processing.plain else None,
         )
         # Where nothing can ask for a seed or the epoch, a batch is one call.
-        self._read_directly = None if self.runs_user_code or self.epoch_hooks else self._readers.batch
+        needs_scope = self.runs_user_code or self.epoch_hooks or processing.batch_transform
+        self._read_directly = None if needs_scope else self._readers.batch
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | dict.fromkeys(("source", "_seed_hooks", "epoch_hooks", "_readers", "_read_directly"))

@@ -10,6 +10,7 @@ from batchline._errors import EmptyError, Error, integer
 from batchline._loader.indexed import IndexedProducer
 from batchline._loader.iterator import EpochIterator, LoaderContext, Stats
 from batchline._loader.job import IndexedJob, WorkerInit
+from batchline._loader.lightning import follow_lightning
 from batchline._loader.options import Batching, ErrorPolicy, Placement, ProcessGroup, StartMethod, checked_workers
 from batchline._loader.position import EpochTracker, Position
 from batchline._loader.processing import Processing
@@ -42,6 +43,7 @@ class DataLoader:
         seed: Decides the order and all randomness in loading. `None` draws one, or on several ranks means 0.
         transform: A function of one sample; a list chains them; a tuple or dict applies them field by field.
         collate_fn: A function from a list of samples to a batch, or a tuple or dict of them.
+        batch_transform: A function of the collated batch, in the forms of `transform`. It runs in the worker.
         on_error: What a sample's exception leads to: "raise", "skip" or "replace".
         max_errors: How many may be skipped or replaced in an epoch: a count, a fraction, or `None` for any number.
         num_workers: 0 loads in the caller's thread. "auto" takes this rank's share of the cores.
@@ -74,6 +76,7 @@ class DataLoader:
         seed: int | None = None,
         transform: Spec = None,
         collate_fn: Spec = None,
+        batch_transform: Spec = None,
         on_error: Literal["raise", "skip", "replace"] = "raise",
         max_errors: int | float | None = 100,
         num_workers: int | Literal["auto"] = 0,
@@ -103,7 +106,8 @@ class DataLoader:
         workers = checked_workers(
             num_workers, backend, prefetch_factor, persistent_workers, timeout, multiprocessing_context, numa
         )
-        processing = Processing(transform, collate_fn, batching.batched or batching.batch_size is not None, on_error)
+        batched = batching.batched or batching.batch_size is not None
+        processing = Processing(transform, collate_fn, batched, on_error, batch_transform)
         self._dataset = dataset = as_dataset(dataset)
         self._batching, self._processing = batching, processing
         self._producer: SavingProducer
@@ -117,9 +121,11 @@ class DataLoader:
         self._tracker = EpochTracker(None if seed is None else _seed(seed), ranks)
         staging = checked_staging(output, device, pin_memory)
         self._context = LoaderContext(self._tracker, ranks, workers, staging, errors)
+        self._just_loaded: StateDict | None = None
         self._iterators: weakref.WeakSet[EpochIterator] = weakref.WeakSet()
 
     def __iter__(self) -> Iterator[Batch]:
+        follow_lightning(self, self._just_loaded)
         return self._new_iterator()
 
     def __aiter__(self) -> AsyncIterator[Batch]:
@@ -129,6 +135,7 @@ class DataLoader:
         return AsyncAdapter(AsyncEpochReader(self._new_iterator()))
 
     def _new_iterator(self) -> EpochIterator:
+        self._just_loaded = None
         if isinstance(self._producer, IndexedProducer) and (epoch := self._producer.epoch_from_sampler()) is not None:
             self.set_epoch(epoch)
         self._iterators.add(iterator := EpochIterator(self._producer, self._context))
@@ -194,6 +201,7 @@ class DataLoader:
     def load_state_dict(self, state: Mapping[str, object]) -> None:
         """Make the next pass continue from a state, whose seed is adopted."""
         self._tracker.load(self._producer.restore(parse(state)))
+        self._just_loaded = dict(state)
 
     def indices(self, step: int | None = None, epoch: int | None = None) -> Keys:
         """The dataset's indices in this rank's batch at a step; with no arguments, in the batch last handed out."""

@@ -8,12 +8,16 @@ from batchline._types import Batch, Sample
 
 
 class Processing:
-    """A loader's `transform`, `collate_fn` and `on_error`. `batched` is false where samples go out one by one."""
+    """A loader's functions, and its `on_error`. `batched` is false where samples go out one by one."""
 
-    def __init__(self, transform: Spec, collate_fn: Spec, batched: bool, on_error: str) -> None:
+    def __init__(
+        self, transform: Spec, collate_fn: Spec, batched: bool, on_error: str, batch_transform: Spec = None
+    ) -> None:
         self.transform_spec, self.collate_spec, self.batched, self.on_error = transform, collate_fn, batched, on_error
         collates = [function for function in functions_in("collate_fn", collate_fn) if function is not list]
-        self.user_code = any(map(runs_user_code, [*functions_in("transform", transform), *collates]))
+        transforms = [*functions_in("transform", transform), *functions_in("batch_transform", batch_transform)]
+        self.user_code = any(map(runs_user_code, transforms + collates))
+        self.batch_transform = as_transform(batch_transform)
         self.plain = batched and transform is None and collate_fn is None
         self.transform = as_transform(transform)
         # The same transform, leaving what it can to collation, which does that for the whole batch at once.

@@ -1,6 +1,7 @@
 """The edge between samplers, which users write, and the plan: what a sampler offers is looked up here."""
 
 import copy
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import TypeAlias
 
@@ -41,6 +42,20 @@ class SamplerAdapter:
 
     def length(self) -> int | None:
         return len(self.sampler) if isinstance(self.sampler, Sized) else None
+
+    def warn_if_made_for_fewer(self, length: int) -> None:
+        """A sampler for more samples is found out by its first index that is out of range."""
+        count = self.hooks._made_for
+        if type(inner := nested(self.sampler)[-1]).__module__.startswith("torch.utils.data"):
+            sized = (getattr(inner, name, None) for name in ("data_source", "dataset", "weights"))
+            count = next((len(data) for data in sized if isinstance(data, Sized)), None)
+        if count is not None and count < length:
+            warnings.warn(
+                f"{self.name} was made for {count} samples, but the dataset has {length}, so the rest are never read. "
+                f"Make the sampler from this dataset, or to read only some, pass Subset(dataset, range({count}))",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
     def state(self) -> object:
         """A copy of the sampler's own state, or `None` if it keeps none."""

@@ -1,12 +1,12 @@
 """The plain orders: as stored, and shuffled."""
 
 from collections.abc import Sized
-from typing import Any
 
 import numpy as np
 
 from batchline._errors import integer
 from batchline._native.core import mix, mix_each, permute
+from batchline._order.protocol import Fingerprint, SamplerHooks
 from batchline._types import Indices
 
 MOST_POSITIONS = 2**62
@@ -18,11 +18,11 @@ def _length(n: int | Sized) -> int:
     return integer("n", len(n) if sized else n, 0, MOST_POSITIONS)  # type: ignore[arg-type]
 
 
-class SequentialSampler:
+class SequentialSampler(SamplerHooks):
     """0 … n-1."""
 
     def __init__(self, n: int | Sized) -> None:
-        self.n = _length(n)
+        self.n = self._made_for = _length(n)
 
     def __len__(self) -> int:
         return self.n
@@ -30,18 +30,18 @@ class SequentialSampler:
     def indices_at(self, positions: Indices, seed: int) -> Indices:
         return np.array(positions, dtype=np.int64)
 
-    def fingerprint(self) -> dict[str, Any]:
+    def fingerprint(self) -> Fingerprint:
         return {"kind": "sequential", "n": self.n}
 
 
-class RandomSampler:
+class RandomSampler(SamplerHooks):
     """A permutation of 0 … n-1 that is computed, not stored; with `replacement`, independent draws.
 
     `num_samples` sets the epoch's length. Past `n`, one fresh permutation follows another.
     """
 
     def __init__(self, n: int | Sized, replacement: bool = False, num_samples: int | None = None) -> None:
-        self.n = _length(n)
+        self.n = self._made_for = _length(n)
         self.replacement = bool(replacement)
         self.num_samples = self.n if num_samples is None else integer("num_samples", num_samples, 0, MOST_POSITIONS)
         if self.num_samples and not self.n:
@@ -62,7 +62,7 @@ class RandomSampler:
             indices[start:stop] = permute(indices[start:stop], self.n, mix(seed, int(cycles[start])))
         return indices
 
-    def fingerprint(self) -> dict[str, Any]:
+    def fingerprint(self) -> Fingerprint:
         return {"kind": "random", "n": self.n, "replacement": self.replacement}
 
 

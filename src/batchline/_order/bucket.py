@@ -2,7 +2,7 @@
 
 import copy
 from itertools import pairwise
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -38,7 +38,7 @@ class BucketSampler(SamplerHooks):
         lengths = amounts("lengths", lengths)
         if self._max_tokens is not None:
             refuse("lengths", lengths, lengths > self._max_tokens, f"be at most max_tokens={max_tokens}")
-        self._digest = digest(lengths)
+        self._digest, self._made_for = digest(lengths), len(lengths)
 
         # The samples stand in a row, band after band. The cuts between batches are fixed; an epoch shuffles each band.
         tops = _band_tops(lengths)
@@ -72,7 +72,7 @@ class BucketSampler(SamplerHooks):
         indices = self._members[starts + offsets]
         return [indices[start:end] for start, end in pairwise(edges.tolist())]
 
-    def fingerprint(self) -> dict[str, Any]:
+    def fingerprint(self) -> Fingerprint:
         limits = {"batch_size": self._batch_size, "max_tokens": self._max_tokens}
         return {"kind": "bucket", "n": len(self._members), "lengths": self._digest, **limits, "run": self._run}
 

@@ -2,7 +2,6 @@
 
 import base64
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -12,8 +11,8 @@ from batchline._native import sampling
 from batchline._order.basic import MOST_POSITIONS
 from batchline._order.inputs import frozen, integers, positive, reals, refuse
 from batchline._order.parts import Proportional
-from batchline._order.protocol import SamplerHooks
-from batchline._types import Indices
+from batchline._order.protocol import Fingerprint, SamplerHooks
+from batchline._types import Indices, StateDict
 
 
 class _Scores:
@@ -43,6 +42,7 @@ class ImportanceSampler(SamplerHooks):
     def __init__(self, scores: ArrayLike, num_samples: int | None = None, temperature: float = 1.0) -> None:
         self._temperature = positive("temperature", temperature)
         values = _drawable(_checked(scores))
+        self._made_for = len(values)
         self._length = len(values) if num_samples is None else integer("num_samples", num_samples, 1, MOST_POSITIONS)
         # Epochs after `_updated_in` draw from `_latest`, and the others from `_earlier`. -1 is before the first.
         self._earlier = self._latest = _Scores(values, self._temperature)
@@ -68,7 +68,7 @@ class ImportanceSampler(SamplerHooks):
     def indices_at(self, positions: Indices, seed: int) -> Indices:
         return self._in_force().draws.at(integers("positions", positions, self._length), seed)
 
-    def fingerprint(self) -> dict[str, Any]:
+    def fingerprint(self) -> Fingerprint:
         return {"kind": "importance", "n": len(self._latest.values), "temperature": self._temperature}
 
     def set_epoch(self, epoch: int) -> None:
@@ -96,13 +96,13 @@ class ImportanceSampler(SamplerHooks):
             self._kept_since = self._updated_in + 1
         self._earlier, self._latest, self._updated_in = earlier, _Scores(values, self._temperature), self._epoch
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         state = {"epoch": self._epoch, "updated_in": self._updated_in, "scores": self._latest.text}
         if self._in_force() is not self._latest:
             state["earlier_scores"] = self._earlier.text
         return state
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         try:
             epoch, updated_in = (integer(name, state[name], -1) for name in ("epoch", "updated_in"))
             latest = self._decode(state["scores"])

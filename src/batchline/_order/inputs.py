@@ -2,16 +2,16 @@
 
 import numbers
 from collections.abc import Iterator, Mapping, Set, ValuesView
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from batchline._native import sampling
 from batchline._order.basic import MOST_POSITIONS
+from batchline._types import Sample
 
 
-def positive(name: str, value: Any) -> float:
+def positive(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
     if not 0 < float(value) < np.inf:
@@ -19,7 +19,7 @@ def positive(name: str, value: Any) -> float:
     return float(value)
 
 
-def vector(name: str, values: Any) -> NDArray[Any]:
+def vector(name: str, values: Sample) -> np.ndarray:
     """A list, array, tensor or column as an array of one axis. It may share the caller's memory."""
     if isinstance(values, Mapping | Set | str | bytes):
         raise TypeError(f"{name} must be a list or an array, not a {type(values).__name__}")
@@ -41,14 +41,14 @@ def vector(name: str, values: Any) -> NDArray[Any]:
     return array
 
 
-def refuse(name: str, values: NDArray[Any], wrong: NDArray[np.bool_], rule: str) -> None:
+def refuse(name: str, values: np.ndarray, wrong: NDArray[np.bool_], rule: str) -> None:
     """Name the first entry that breaks a rule, if one does."""
     if wrong.any():
         place = int(wrong.argmax())
         raise ValueError(f"{name} must {rule}, but {name}[{place}] is {values[place]}")
 
 
-def reals(name: str, values: Any) -> NDArray[np.float64]:
+def reals(name: str, values: ArrayLike) -> NDArray[np.float64]:
     """A copy as `float64`, without NaN."""
     array = vector(name, values)
     if array.dtype.kind in "USmMc":
@@ -61,7 +61,7 @@ def reals(name: str, values: Any) -> NDArray[np.float64]:
     return array
 
 
-def amounts(name: str, values: Any) -> NDArray[np.float64]:
+def amounts(name: str, values: ArrayLike) -> NDArray[np.float64]:
     """A copy as `float64`: at least one entry, each finite and not negative."""
     array = reals(name, values)
     if not len(array):
@@ -72,7 +72,7 @@ def amounts(name: str, values: Any) -> NDArray[np.float64]:
     return array
 
 
-def weights_of(values: Any) -> NDArray[np.float64]:
+def weights_of(values: ArrayLike) -> NDArray[np.float64]:
     """Amounts of which at least one is positive."""
     weights = amounts("weights", values)
     if not weights.any():
@@ -80,7 +80,7 @@ def weights_of(values: Any) -> NDArray[np.float64]:
     return weights
 
 
-def integers(name: str, values: Any, below: int = MOST_POSITIONS + 1) -> NDArray[np.int64]:
+def integers(name: str, values: ArrayLike, below: int = MOST_POSITIONS + 1) -> NDArray[np.int64]:
     """Integers in [0, below) as contiguous `int64`. It may share the caller's memory."""
     array = vector(name, values)
     if len(array) and array.dtype.kind not in "iu":
@@ -106,7 +106,7 @@ def digest(values: NDArray[np.int64] | NDArray[np.float64]) -> str:
     return f"{sampling.digest(values.view(np.uint64), grain):016x}"
 
 
-def frozen(array: NDArray[Any]) -> NDArray[Any]:
+def frozen(array: np.ndarray) -> np.ndarray:
     """A view that cannot be written to."""
     view = array.view()
     view.flags.writeable = False

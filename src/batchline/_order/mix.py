@@ -1,7 +1,6 @@
 """Mixing the parts of a `Concat` at chosen shares."""
 
 import math
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,10 +9,11 @@ from batchline._errors import integer
 from batchline._order.basic import MOST_POSITIONS
 from batchline._order.inputs import digest, integers, refuse, starts_of, weights_of
 from batchline._order.parts import Blend
+from batchline._order.protocol import Fingerprint, SamplerHooks
 from batchline._types import Indices
 
 
-class MixSampler:
+class MixSampler(SamplerHooks):
     """Takes from parts of `sizes` samples that lie end to end, as in a `Concat`, each in proportion to its weight.
 
     Every stretch of positions has the parts at their shares. Within an epoch a part is used up before it repeats, in
@@ -25,7 +25,7 @@ class MixSampler:
         if len(sizes) != len(weights):
             raise ValueError(f"there are {len(sizes)} sizes but {len(weights)} weights: each part needs one of each")
         refuse("weights", weights, (sizes == 0) & (weights > 0), "be zero for an empty part")
-        total = int(starts_of("sizes", sizes)[-1])
+        total = self._made_for = int(starts_of("sizes", sizes)[-1])
         self._length = total if num_samples is None else integer("num_samples", num_samples, 1, MOST_POSITIONS)
 
         relative = weights / weights.max()
@@ -43,5 +43,5 @@ class MixSampler:
     def indices_at(self, positions: Indices, seed: int) -> Indices:
         return self._blend.at(integers("positions", positions, self._length), seed)
 
-    def fingerprint(self) -> dict[str, Any]:
+    def fingerprint(self) -> Fingerprint:
         return dict(self._fingerprint)

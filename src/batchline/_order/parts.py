@@ -1,7 +1,7 @@
 """The pieces from which the samplers build their orders. What they compute is part of the state's format."""
 
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,7 +30,7 @@ def shuffle_within(groups: Indices, offsets: Indices, sizes: Indices, key: int) 
     return members
 
 
-def members_by_group(groups: NDArray[np.integer[Any]], count: int) -> tuple[Indices, Indices]:
+def members_by_group(groups: np.ndarray, count: int) -> tuple[Indices, Indices]:
     """The indices, group after group and rising within each, and the size of each group."""
     narrow = groups.astype(np.uint16) if count <= 2**16 else groups  # NumPy sorts these by radix
     return np.argsort(narrow, kind="stable"), np.bincount(groups, minlength=count)

@@ -38,6 +38,8 @@ class BatchSampler(Protocol):
 class SamplerHooks:
     """What the loader asks of our own samplers, beyond their order. Each default is right for most of them."""
 
+    _made_for: int | None = None  # the number of samples that it chooses from
+
     def _adapt(self, world_size: int, saved: Fingerprint | None) -> Self:
         """The sampler to use on that many ranks, given the fingerprint in a loaded state."""
         return self

@@ -38,7 +38,7 @@ class ShardSampler(SamplerHooks):
     def __init__(self, counts: ArrayLike, lanes: int | None = None) -> None:
         self._counts = integers("counts", counts).copy()
         self._starts = starts_of("counts", self._counts)
-        self._digest = digest(self._counts)
+        self._digest, self._made_for = digest(self._counts), int(self._starts[-1])
         self._asked_lanes = None if lanes is None else integer("lanes", lanes, 1, MOST_POSITIONS)
         self._lanes = self._asked_lanes or default_lanes(1)
         self._lines = Recent[_Line]()

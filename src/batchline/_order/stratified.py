@@ -1,7 +1,6 @@
 """An order in which every stretch has the classes at their shares."""
 
 from collections.abc import Hashable, Iterable, Iterator
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,10 +8,11 @@ from numpy.typing import ArrayLike
 from batchline._errors import choice
 from batchline._order.inputs import digest, integers, refuse, vector
 from batchline._order.parts import Blend, members_by_group
-from batchline._types import Indices
+from batchline._order.protocol import Fingerprint, SamplerHooks
+from batchline._types import Indices, Sample
 
 
-class StratifiedSampler:
+class StratifiedSampler(SamplerHooks):
     """A permutation in which every stretch, and so every batch, has the classes' overall shares.
 
     `labels` has a class for each sample: numbers, strings or any hashable values. With `balance` the classes get equal
@@ -24,7 +24,7 @@ class StratifiedSampler:
         classes = _classes(labels)
         if not len(classes):
             raise ValueError("labels must not be empty")
-        self._digest = digest(classes)
+        self._digest, self._made_for = digest(classes), len(classes)
         self._members, sizes = members_by_group(classes, int(classes.max()) + 1)
         self._blend = Blend(sizes, np.ones_like(sizes) if balance else sizes)
 
@@ -38,11 +38,11 @@ class StratifiedSampler:
     def indices_at(self, positions: Indices, seed: int) -> Indices:
         return self._members[self._blend.at(integers("positions", positions, len(self)), seed)]
 
-    def fingerprint(self) -> dict[str, Any]:
+    def fingerprint(self) -> Fingerprint:
         return {"kind": "stratified", "n": len(self), "labels": self._digest, "balance": self._balance}
 
 
-def _classes(labels: Any) -> Indices:
+def _classes(labels: Sample) -> Indices:
     """Class numbers in order of first appearance, so that neither the labels' type nor their names matter."""
     if isinstance(labels, list | tuple | Iterator):  # as an array, 1 and "1" would be one class
         return _classes_of_objects(labels)
@@ -63,7 +63,7 @@ def _classes(labels: Any) -> Indices:
     return numbers[codes]
 
 
-def _classes_of_objects(labels: Iterable[Any]) -> Indices:
+def _classes_of_objects(labels: Iterable[Sample]) -> Indices:
     numbers: dict[Hashable, int] = {}
     classes: list[int] = []
     for label in labels:

@@ -1,7 +1,5 @@
 """Drawing indices in proportion to weights."""
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
@@ -10,10 +8,11 @@ from batchline._native import sampling
 from batchline._order.basic import MOST_POSITIONS
 from batchline._order.inputs import digest, frozen, integers, weights_of
 from batchline._order.parts import Proportional, Recent, key_for
+from batchline._order.protocol import Fingerprint, SamplerHooks
 from batchline._types import Indices
 
 
-class WeightedRandomSampler:
+class WeightedRandomSampler(SamplerHooks):
     """Draws index i in proportion to `weights[i]`. A weight of zero is never drawn.
 
     An epoch has `num_samples` draws: by default one for each weight, or without `replacement` one for each positive
@@ -23,7 +22,7 @@ class WeightedRandomSampler:
     def __init__(self, weights: ArrayLike, num_samples: int | None = None, replacement: bool = True) -> None:
         self._weights = weights_of(weights)
         relative = self._weights / self._weights.max()
-        self._digest = digest(relative)
+        self._digest, self._made_for = digest(relative), len(relative)
         self._draws = Proportional(relative) if choice("replacement", replacement, True, False) else None
         self._races = Recent[Indices]()
 
@@ -56,7 +55,7 @@ class WeightedRandomSampler:
             return self._draws.at(positions, seed)
         return self._races.get(seed, self._race)[positions]
 
-    def fingerprint(self) -> dict[str, Any]:
+    def fingerprint(self) -> Fingerprint:
         return {"kind": "weighted", "n": len(self._weights), "weights": self._digest, "replacement": self.replacement}
 
     def _race(self, seed: int) -> Indices:

@@ -3,7 +3,7 @@
 import asyncio
 import sys
 import weakref
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 
 from batchline._stream.event_loop import Cancelled, EventLoopRunner
 from batchline._stream.iterator import ended_early
@@ -21,9 +21,11 @@ class AsyncAdapter:
     def __aiter__(self) -> "AsyncAdapter":
         return self
 
-    def __anext__(self) -> Coroutine[object, None, Sample]:
-        # Not a frame of this object's, which a cancelled task's traceback would keep alive.
-        return self._reader.next()
+    async def __anext__(self) -> Sample:
+        try:
+            return await self._reader.next()
+        finally:
+            del self  # a cancelled task's traceback would keep the pass alive
 
     async def aclose(self) -> None:
         """End this pass, and wait until its files are closed and its tasks and workers have ended."""

@@ -14,7 +14,8 @@ from batchline._formats.codecs import describe_sample
 from batchline._native.core import mix
 from batchline._stream.context import StreamContext
 from batchline._stream.event_loop import outcome
-from batchline._stream.node import Items, Node, Stage, skip_or_raise
+from batchline._stream.node import Items, Node, Stage
+from batchline._stream.skipping import StageErrors
 from batchline._types import Sample
 
 _CALL = 5
@@ -43,7 +44,7 @@ class MapStage(Stage):
         return None if self._selects or self._on_error == "skip" else count
 
     def iterate(self, context: StreamContext) -> Items:
-        key = None
+        key, errors = None, StageErrors(self._on_error, context)
         if context.seed is not None:
             key = mix(
                 self.key(context, context.seed, _CALL),
@@ -51,7 +52,7 @@ class MapStage(Stage):
             )
         with self.items(context) as items:
             if self._concurrency > 1 or self._is_async:
-                yield from self._overlapped(items, context, key)
+                yield from self._overlapped(items, context, key, errors)
                 return
             scope = None if key is None else Scope(context.epoch, key)
             for number, item in enumerate(items):
@@ -62,7 +63,7 @@ class MapStage(Stage):
                     if self._selects and not result:
                         continue
                 except Exception as error:
-                    skip_or_raise(error, self._on_error, note(self._name, number, item))
+                    errors.handle(error, number, note(self._name, number, item))
                 else:
                     yield item if self._selects else result
 
@@ -79,7 +80,7 @@ class MapStage(Stage):
             return outcome(context.runner.start(lambda: result, scope))
         return result
 
-    def _overlapped(self, items: Items, context: StreamContext, key: int | None) -> Items:
+    def _overlapped(self, items: Items, context: StreamContext, key: int | None, errors: StageErrors) -> Items:
         """Invariant: `pending` has the calls that were started and not yielded, in order; at most `concurrency`."""
         pending: deque[tuple[int, Sample, Future[Sample]]] = deque()
         with ExitStack() as stack:
@@ -96,10 +97,10 @@ class MapStage(Stage):
                     break
                 pending.append((number, item, start(item, None if key is None else Scope(context.epoch, key, number))))
                 while pending and (len(pending) == self._concurrency or pending[0][2].done()):
-                    yield from self._finish(*pending[0])
+                    yield from self._finish(errors, *pending[0])
                     pending.popleft()
             while pending:
-                yield from self._finish(*pending[0])
+                yield from self._finish(errors, *pending[0])
                 pending.popleft()
             if failure is not None:
                 raise failure
@@ -115,12 +116,12 @@ class MapStage(Stage):
         stack.callback(pool.shutdown, wait=False)
         return lambda item, scope: pool.submit(self._call, item, context, scope)
 
-    def _finish(self, number: int, item: Sample, future: Future[Sample]) -> list[Sample]:
+    def _finish(self, errors: StageErrors, number: int, item: Sample, future: Future[Sample]) -> list[Sample]:
         try:
             result = outcome(future)
             return [result] if not self._selects else [item] if result else []
         except Exception as error:
-            skip_or_raise(error, self._on_error, note(self._name, number, item))
+            errors.handle(error, number, note(self._name, number, item))
             return []
 
 

@@ -17,6 +17,14 @@ from batchline._stream.event_loop import EventLoopRunner
 EmptyChecks: TypeAlias = dict[tuple[int, int], str | None]
 
 
+@dataclass(slots=True)
+class PassCounts:
+    """What all the stages of one pass count together, so that an endless stream notices that it reads nothing."""
+
+    repetitions: int = 0  # that an endless `repeat()` has begun
+    skipped: int = 0
+
+
 @dataclass(frozen=True, slots=True)
 class StreamContext:
     """Each stage hands this, changed or not, to the stage before it."""
@@ -34,6 +42,7 @@ class StreamContext:
     seeded: bool = False  # whether the user's code is given global generators of its own
     ahead: int = 1  # how many items an async source is asked for at a time
     checks: EmptyChecks | None = None  # where workers are judged together
+    counts: PassCounts = field(default_factory=PassCounts)
     runner: EventLoopRunner = field(default_factory=EventLoopRunner)
 
     def repeated(self, repetition: int) -> "StreamContext":

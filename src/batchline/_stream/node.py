@@ -4,11 +4,8 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 from typing import TypeAlias
 
-from batchline._context.bad_samples import log_bad_sample, may_leave_out
-from batchline._errors import Skip, WorkerError
 from batchline._native.core import mix
 from batchline._stream.context import StreamContext
-from batchline._stream.event_loop import Cancelled
 from batchline._types import Sample
 
 Items: TypeAlias = Generator[Sample, None, None]
@@ -72,17 +69,3 @@ class Stage(Node):
 
     def fingerprint(self) -> str:
         return ".".join(filter(None, [self.before.fingerprint(), self.label]))
-
-
-def skip_or_raise(error: Exception, on_error: str, note: str, lost: str = "an item") -> None:
-    """Raise an item's exception with a note, or else log it."""
-    if may_leave_out(error, "raise" if isinstance(error, Cancelled) else on_error, note):
-        if not isinstance(error, Skip):
-            log_bad_sample(error, f"skipped {lost}")
-    elif isinstance(error, StopIteration | StopAsyncIteration):
-        raise WorkerError(f"{type(error).__name__} was raised {note}") from error
-    else:
-        try:
-            raise error
-        finally:
-            del error  # its traceback holds this frame, and a cycle would keep the whole pass alive

@@ -104,14 +104,20 @@ class Repeat(Stage):
         return None if self._times is None else count * self._times
 
     def iterate(self, context: StreamContext) -> Items:
+        counts, endless = context.counts, self._times is None
         for repetition in count() if self._times is None else range(self._times):
+            counts.repetitions += endless
+            skipped = counts.skipped
             with self.items(context.repeated(repetition)) as items:
                 if (first := next(items, END)) is not END:
                     yield first
                     del first
                     yield from items
-                elif self._times is None:
-                    return  # or it would never come back
+                elif endless and (repetition or counts.skipped > skipped):
+                    cause = ": all were skipped after errors, which were logged" if counts.skipped > skipped else ""
+                    raise EmptyError(f"repeat() found no items in repetition {repetition + 1} of its stream{cause}")
+                elif endless:
+                    return  # a stream that has no items at all
 
 
 class WithEpoch(Stage):

@@ -13,7 +13,8 @@ from batchline._formats.codecs import Choice, pick
 from batchline._io.locations import shown
 from batchline._stream.calls import note
 from batchline._stream.context import StreamContext
-from batchline._stream.node import Items, Node, Stage, skip_or_raise
+from batchline._stream.node import Items, Node, Stage
+from batchline._stream.skipping import StageErrors
 from batchline._types import Batch, Sample
 
 
@@ -28,7 +29,7 @@ class Fields(Stage):
         return None if self._on_error == "skip" else count
 
     def iterate(self, context: StreamContext) -> Items:
-        function = self._function
+        function, errors = self._function, StageErrors(self._on_error, context)
         with self.items(context) as items:
             for number, item in enumerate(items):
                 if type(item) is not dict and not isinstance(item, Mapping):
@@ -37,7 +38,7 @@ class Fields(Stage):
                 try:
                     result = function(item)
                 except Exception as error:
-                    skip_or_raise(error, self._on_error, note(self._name, number, None))
+                    errors.handle(error, number, note(self._name, number, None))
                 else:
                     yield result
 
@@ -69,9 +70,8 @@ class Batched(Stage):
                 try:
                     batch = self._collate(samples)
                 except Exception as error:
-                    skip_or_raise(
-                        error, "raise", f"in batched(), at the batch that starts with item {start} of the stream"
-                    )
+                    where = f"in batched(), at the batch that starts with item {start} of the stream"
+                    StageErrors("raise", context).handle(error, None, where)
                 else:
                     yield _marked(batch, samples[0]) if self._by_default else batch
                 start += self._size

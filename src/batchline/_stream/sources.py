@@ -1,6 +1,7 @@
 """Where a stream's items begin: any iterable."""
 
-from collections.abc import AsyncIterable, AsyncIterator, Generator, Iterable, Iterator
+import inspect
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Generator, Iterable, Iterator
 
 import numpy as np
 
@@ -16,6 +17,33 @@ _PLAIN = (list, tuple, range, dict, np.ndarray)
 
 def is_iterable(data: object) -> bool:
     return isinstance(data, Iterable | AsyncIterable)
+
+
+def as_iterable(data: object) -> object:
+    """A generator function as an iterable that calls it for each pass. Anything else stays as it is."""
+    if not (inspect.isgeneratorfunction(data) or inspect.isasyncgenfunction(data)):
+        return data
+    try:
+        inspect.signature(data).bind()
+    except TypeError as error:
+        raise TypeError(f"a stream calls {data!r:.200} with no arguments ({error}): use functools.partial") from None
+    return _Generates(data) if inspect.isgeneratorfunction(data) else _GeneratesAsync(data)  # type: ignore[arg-type]
+
+
+class _Generates:
+    def __init__(self, function: Callable[[], Iterator[Sample]]) -> None:
+        self._function = function
+
+    def __iter__(self) -> Iterator[Sample]:
+        return self._function()
+
+
+class _GeneratesAsync:
+    def __init__(self, function: Callable[[], AsyncIterator[Sample]]) -> None:
+        self._function = function
+
+    def __aiter__(self) -> AsyncIterator[Sample]:
+        return self._function()
 
 
 def _made_for_epochs(data: object) -> bool:
@@ -62,6 +90,8 @@ class IterableNode(Node):
             raise self._spent()
         self.was_read = True
         items = self._open(context)
+        # Decided now: `finally` may run while the interpreter is taking this module apart.
+        opened = items if items is not self.data and isinstance(items, Generator) else None
         try:
             if (item := next(items, END)) is END and again:
                 raise self._spent()
@@ -69,8 +99,8 @@ class IterableNode(Node):
                 yield item
                 item = next(items, END)
         finally:
-            if items is not self.data and isinstance(items, Generator):
-                items.close()
+            if opened is not None:
+                opened.close()
 
     def _open(self, context: StreamContext) -> Iterator[Sample]:
         data = self.data
@@ -83,6 +113,6 @@ class IterableNode(Node):
     def _spent(self) -> EmptyError:
         return EmptyError(
             f"the stream's source, a {type(self.data).__name__}, is an iterator and has already been read. For several "
-            "passes give a list, or an object whose __iter__ starts afresh; to read on after a `break`, keep the "
+            "passes give a list, or the generator function itself; to read on after a `break`, keep the "
             "result of iter() and loop over that"
         )

@@ -20,13 +20,14 @@ from batchline._stream.event_loop import EventLoopRunner
 from batchline._stream.iterator import StreamIterator, whole_pass
 from batchline._stream.node import Node
 from batchline._stream.samples import Batched, Fields, Unbatched, as_tuple, renamed
-from batchline._stream.sources import IterableNode, is_iterable
+from batchline._stream.sources import IterableNode, as_iterable, is_iterable
 from batchline._stream.tars import ReadTars, ShardUrls
 from batchline._types import Sample
 
 if TYPE_CHECKING:
     from batchline._stream.async_iterator import AsyncAdapter
 
+ItemSource: TypeAlias = Iterable[Sample] | AsyncIterable[Sample]
 OnError: TypeAlias = Literal["raise", "skip"]
 
 # Under `async for`, where nobody can tell, this many items cross between the threads at a time.
@@ -39,12 +40,13 @@ class Stream:
     `for` and `async for` give the same items. A stage with `on_error="skip"` logs a failed item and leaves it out.
 
     Args:
-        iterable: An iterable, which may be async. An iterator allows one pass.
+        iterable: An iterable, or a generator function, which is called for each pass. Either may be async. An
+            iterator allows one pass.
     """
 
     __slots__ = ("_node", "_passes")
 
-    def __init__(self, iterable: Iterable[Sample] | AsyncIterable[Sample]) -> None:
+    def __init__(self, iterable: ItemSource | Callable[[], ItemSource]) -> None:
         self._node = as_node(iterable)
         self._passes = 0
 
@@ -55,7 +57,7 @@ class Stream:
 
     @staticmethod
     def mix(
-        streams: Iterable[Iterable[Sample] | AsyncIterable[Sample]],
+        streams: Iterable[ItemSource],
         weights: Iterable[float],
         *,
         seed: int | None = None,
@@ -183,8 +185,10 @@ def as_node(data: object) -> Node:
         raise TypeError("text or a path is not a stream of items: use Stream.shards for tar files, or open the file")
     if hasattr(type(data), "columns") and hasattr(type(data), "shape"):
         raise TypeError(f"a {type(data).__name__} would give its columns; for its rows, use Stream(batchline.Table(…))")
-    if not is_iterable(data) and not (hasattr(type(data), "__getitem__") and hasattr(type(data), "__len__")):
-        hint = "; call it, or for several passes make it the __iter__ of a class" if callable(data) else ""
+    if not is_iterable(data := as_iterable(data)) and not (
+        hasattr(type(data), "__getitem__") and hasattr(type(data), "__len__")
+    ):
+        hint = "; call it, or for several passes make it a generator function" if callable(data) else ""
         raise TypeError(f"a stream needs an iterable, not {data!r:.200}{hint}")
     return IterableNode(data)
 

@@ -7,7 +7,8 @@ from functools import partial
 from batchline._io.locations import is_pipe, redact, shown
 from batchline._io.storage_options import Options, portable
 from batchline._stream.context import StreamContext
-from batchline._stream.node import Items, Node, Stage, skip_or_raise
+from batchline._stream.node import Items, Node, Stage
+from batchline._stream.skipping import LEAST_IN_A_ROW, StageErrors
 
 
 class ShardUrls(Node):
@@ -41,19 +42,31 @@ class ReadTars(Stage):
         lists = [node for node in self.nodes() if isinstance(node, ShardUrls)]
         listed = {url: node.storage_options for node in lists for url in node.urls}
         usual = lists[0].storage_options if len(lists) == 1 else None
+        errors, barren, tries = StageErrors(self._on_error, context), set(), 0  # shards since the last sample
         with self.items(context) as items:
-            for item in items:
+            for number, item in enumerate(items):
                 if not isinstance(item, str | os.PathLike):
                     raise TypeError(f"read_tars() takes paths or URLs, as from Stream.shards, not {shown(item)}")
                 url = os.fsdecode(item)
                 if is_pipe(url) and url not in listed:  # it may have come from data, so no `on_error` applies
                     raise ValueError(f"read_tars() runs only commands that were given to Stream.shards: {redact(url)}")
+                where, failure = f"in read_tars(), at {redact(url)}", None
+                barren.add(url)
+                tries += 1
                 try:
                     with (
                         open_stream(url, listed.get(url, usual), allow_pipe=True) as reader,
                         nullcontext() if context.nested else context.runner.interrupting(partial(interrupt, reader)),
                         closing(read_samples(reader, url)) as samples,  # type: ignore[type-var]
                     ):
-                        yield from samples
+                        for sample in samples:
+                            barren, tries = set(), 0
+                            yield sample
+                            del sample
+                            yield from samples
                 except Exception as error:
-                    skip_or_raise(error, self._on_error, f"in read_tars(), at {redact(url)}", "the rest of a shard")
+                    errors.handle(error, None, where, "the rest of a shard")
+                    failure = f"{type(error).__name__}: {error}"
+                if tries:  # the URLs may also come from an endless iterable of the user's
+                    repeated = tries >= LEAST_IN_A_ROW * len(barren)
+                    errors.gave_nothing(number, f"{where} ({failure or 'it has no samples'})", None, repeated)

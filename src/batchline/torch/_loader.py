@@ -6,6 +6,7 @@ from typing import Self, TypeVar
 import torch.utils.data
 
 from batchline._errors import integer
+from batchline._loader.lightning import callers, follow_lightning
 from batchline._loader.options import StartMethod
 from batchline._types import Batch, Sample, StateDict
 from batchline.torch._checkpoint import epoch_sampler
@@ -24,6 +25,9 @@ class DataLoader(torch.utils.data.DataLoader[Item]):
         seed: Take the order and randomness of `batchline.DataLoader` in place of PyTorch's. They are the same for any
             number of workers, and resume exactly. A dataset's `seed(n)` method is then called too.
     """
+
+    _just_loaded: StateDict | None = None
+    _rebuilt: "DataLoader[Item] | None" = None
 
     def __init__(
         self,
@@ -68,8 +72,8 @@ class DataLoader(torch.utils.data.DataLoader[Item]):
             prefetch_factor=prefetch_factor,
             persistent_workers=persistent_workers,
             pin_memory_device=pin_memory_device,
+            in_order=in_order,
         )
-        self.in_order = in_order  # an argument only from PyTorch 2.6 on
         own_sampler = sampler is None and batch_sampler is None
         self._epochs = TorchCompat(own_sampler) if seed is None else SeededEpochs(own_sampler)
         if seed is not None:
@@ -84,7 +88,16 @@ class DataLoader(torch.utils.data.DataLoader[Item]):
             elif self.batch_sampler is not None:
                 self.batch_sampler.sampler = EpochForwarder(sampler, self._epochs.set_epoch)
 
+        # On several ranks Fabric iterates a copy around a DistributedSampler, and the user holds only the original.
+        for frame in callers("Fabric._setup_dataloader"):
+            if isinstance(original := frame.f_locals.get("dataloader"), DataLoader):
+                original._rebuilt = self
+                if original._just_loaded is not None:
+                    self.load_state_dict(original._just_loaded)
+
     def __iter__(self) -> Iterator[Item]:
+        follow_lightning(self, self._just_loaded)
+        self._just_loaded = self._rebuilt = None
         return self._epochs.iterator(self)
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -107,11 +120,13 @@ class DataLoader(torch.utils.data.DataLoader[Item]):
 
     def state_dict(self) -> StateDict:
         """What the consumer has received, as a JSON value."""
-        return self._epochs.save(self)
+        return self._epochs.save(self) if self._rebuilt is None else self._rebuilt.state_dict()
 
     def load_state_dict(self, state: Mapping[str, object]) -> None:
         """Make the next pass continue from a state."""
-        self._epochs.load(self, state)
+        loader = self if self._rebuilt is None else self._rebuilt
+        loader._epochs.load(loader, state)
+        loader._just_loaded = dict(state)
 
     def close(self) -> None:
         """End all workers, and free the memory that waits for the next pass. That pass starts new ones."""

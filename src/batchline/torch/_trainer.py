@@ -2,21 +2,26 @@
 
 import json
 import math
+import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from torch.utils import data
 
+from batchline._collate.fieldwise import Spec
 from batchline._collate.tensors import to_tensor
+from batchline._context.running import keyed
 from batchline._context.user_code import length_of
 from batchline._errors import StateError
 from batchline._loader.loader import DataLoader
 from batchline._loader.state import plain
 from batchline._sources.adapt import as_dataset
 from batchline._sources.dataset import is_indexed
-from batchline._types import Batch
+from batchline._transforms.fieldwise import as_transform
+from batchline._transforms.protocol import Transform
+from batchline._types import Batch, Sample
 
 if TYPE_CHECKING:
     from transformers import Trainer as _Base
@@ -35,6 +40,28 @@ class _TrainerLoader(DataLoader):
         super().set_epoch(epoch + self.epochs_ahead)
 
 
+class _Transformed(data.Dataset):
+    """Each sample's draws follow from its index, so evaluations can be compared."""
+
+    def __init__(self, samples: Sample, transform: Transform) -> None:
+        self._samples, self._transform = samples, transform
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def __getitem__(self, index: int) -> Sample:
+        with keyed(index):
+            return self._transform(self._samples[index])
+
+
+class _TransformedStream(data.IterableDataset):
+    def __init__(self, samples: Sample, transform: Transform) -> None:
+        self._samples, self._transform = samples, transform
+
+    def __iter__(self) -> Iterator[Sample]:
+        return map(self._transform, self._samples)
+
+
 class TrainerMixin(_Base):
     """Makes a Hugging Face `Trainer` train from a `batchline.DataLoader`, whose state goes into each checkpoint.
 
@@ -50,7 +77,8 @@ class TrainerMixin(_Base):
                 if number < place:
                     raise TypeError(f"TrainerMixin must come first: class {cls.__name__}(TrainerMixin, Trainer)")
                 if not hasattr(kind, "get_resumed_dataloader"):
-                    raise TypeError("TrainerMixin needs a Trainer with get_resumed_dataloader: upgrade transformers")
+                    found = sys.modules["transformers"].__version__
+                    raise TypeError(f"TrainerMixin needs transformers 5.25 or later, not {found}: upgrade transformers")
 
     def __init__(
         self, *arguments: object, loader_options: Mapping[str, object] | None = None, **options: object
@@ -97,6 +125,13 @@ class TrainerMixin(_Base):
         if options.get("batch_sampler") is not None:
             del options["batch_size"]
         return _TrainerLoader(dataset, **options)
+
+    def _get_dataloader(self, dataset: data.Dataset, description: str, *rest: object, **options: object) -> object:
+        """Trainer's own loaders, for evaluation and prediction. `batch_transform` is for training alone."""
+        if (transform := as_transform(cast(Spec, self._loader_options.get("transform")))) is not None:
+            samples = as_dataset(dataset)
+            dataset = (_Transformed if is_indexed(samples) else _TransformedStream)(samples, transform)
+        return super()._get_dataloader(dataset, description, *rest, **options)
 
     def _prepare_input(self, data: Batch) -> Batch:
         return super()._prepare_input(to_tensor(data))  # so that one collator also serves Trainer's evaluation

@@ -9,7 +9,7 @@ from batchline._loader.producer import EpochLength
 from batchline._loader.state import SavedState, brief, check_order
 from batchline._loader.stream.reader import Share, sources, stateful_source
 from batchline._sources.dataset import is_torch_stream
-from batchline._stream.sources import is_iterable
+from batchline._stream.sources import as_iterable, is_iterable
 from batchline._stream.stream import as_node
 from batchline._types import StateDict
 
@@ -19,8 +19,8 @@ class StreamSpec:
 
     def __init__(self, dataset: object, batching: Batching, ranks: Placement, seeded: bool) -> None:
         name = type(dataset).__name__
-        if not is_iterable(dataset):
-            hint = "; if it is a generator function, call it" if callable(dataset) else ""
+        if not is_iterable(as_iterable(dataset)):
+            hint = "; if it returns one, call it" if callable(dataset) else ""
             raise TypeError(f"a dataset must have __len__ and __getitem__, or be iterable, and {name} is neither{hint}")
         if batching.shuffle:
             raise ValueError(
