@@ -65,6 +65,15 @@ def test_every_kind_of_source_can_be_shown_verified_and_timed(sources, source, k
     assert timed["runs"][0]["samples_per_second"] > 0
 
 
+def test_options_settle_what_a_csv_file_leaves_open(here):
+    (here / "t.csv").write_bytes('"é:1,500\nb:2,250\n'.encode("cp1252"))
+    assert "such as --encoding='cp1252'" in fails("show", "t.csv")
+    options = ["--encoding", "cp1252", "--delimiter", ":", "--decimal", ",", "--quotechar", "", "--no-shuffle"]
+    name, size = run("show", "t.csv", *options, "--header", "name,size", "--json").json["fields"]
+    assert (name["example"], size["name"], size["min"], size["max"]) == ("'\"é'", "size", 1.5, 2.25)
+    assert run("verify", "t.csv", *options[:-1], "--header", "false", "-j", 0, "--json").json["samples"] == 2
+
+
 def test_types_shapes_and_values():
     write_shards("s-%d.tar", [{"npy": np.full((n, 2), n, "f4"), "jpg": encoded()} for n in (1, 4)] + [{"txt": "hi"}])
     lines = [" ".join(line.split()) for line in run("show", "s-0.tar").out.splitlines()]

@@ -62,11 +62,23 @@ def test_a_gap_in_the_input_is_named_with_its_place():
     assert all(part in said for part in ("index 7", "t.parquet", "infinity in z:"))
 
 
+def test_every_command_opens_a_csv_file_with_gaps_among_whole_numbers(here):
+    rows = [f"{n},{'' if n == 3 else n % 7},{'' if n == 1 else n % 2}" for n in range(20)]
+    (here / "t.csv").write_text("\n".join(["a,age,label", *rows]))
+    assert [field.get("not_finite") for field in run("show", "t.csv", "--json").json["fields"]] == [None, 1, 1]
+    assert run("verify", "t.csv", "-j", 0).out == "20 samples read: no problem found\n"
+    assert run("bench", "t.csv", "-j", 0, "--seconds", 0.001, "--json").json["samples"] == 20
+    run("umap", "t.csv", "--input", "a", "--out", "p.csv", "--max-steps", 1)
+    assert [line.split(",")[2] for line in (here / "p.csv").read_text().split()[1:4]] == ["0.0", "", "0.0"]
+    assert "--nulls" in fails("umap", "t.csv", "--out", "p.csv")
+    assert run("umap", "t.csv", "--nulls", 0, "--out", "p.npy", "--no-plot", *QUICK).json["inputs"] == ["a", "age"]
+
+
 @pytest.mark.parametrize("option", ["--out", "--plot", "--save", "--model"])
 def test_a_url_is_no_place_for_a_file(option):
     np.save("x.npy", X)
     said = fails("umap", "x.npy", "--out", "p.npy", option, "memory://bucket/p.npy", status=2)
-    assert "memory://bucket/p.npy: Only local paths" in said
+    assert "memory://bucket/p.npy: Only a local path" in said
 
 
 def test_a_model_finds_its_columns_by_name():

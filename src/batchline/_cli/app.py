@@ -11,7 +11,7 @@ import click
 from batchline import __version__
 from batchline._cli.bench import bench
 from batchline._cli.index import index
-from batchline._cli.output import explain, tell
+from batchline._cli.output import explain, reworded, tell
 from batchline._cli.pack import pack
 from batchline._cli.show import show
 from batchline._cli.umap import umap
@@ -66,7 +66,7 @@ def _short_warnings() -> Iterator[None]:
         with warnings.catch_warnings():
             for category in (UserWarning, RuntimeWarning):
                 warnings.filterwarnings("default", category=category, module="batchline")
-            warnings.showwarning = lambda message, *place, **more: tell(f"warning: {message}")
+            warnings.showwarning = lambda message, *place, **more: tell(f"warning: {reworded(str(message))}")
             yield
     finally:
         logger.removeHandler(handler)

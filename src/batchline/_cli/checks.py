@@ -30,7 +30,6 @@ from batchline._sources.arrays import Arrays
 from batchline._sources.dataset import Dataset, as_source
 from batchline._sources.protocol import Source
 from batchline._sources.shards import Shards
-from batchline._sources.table import Table
 from batchline._transforms.crops import CenterCrop
 from batchline._transforms.fieldwise import as_transform
 from batchline._types import Sample
@@ -288,7 +287,7 @@ class FileCheck:
 
     def _open(self) -> Dataset:
         if self.layout is None:
-            return Table(self.path, self.source.fields)
+            return replace(self.source, names=(self.path,)).open().dataset
         return Arrays(*(np.fromfile(self.path, "<f4", math.prod(s), offset=o).reshape(s) for s, o in self.layout))
 
     def after_crash(self, error: str) -> Problem:

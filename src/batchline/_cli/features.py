@@ -127,8 +127,8 @@ def read_rows(
                         place = int(np.argmin(np.isfinite(row).ravel())) if row.size == len(features.inputs) else None
                         raise Error(
                             f"{pipeline.describe(len(labels))} has a gap, NaN or infinity in "
-                            f"{some(features.inputs) if place is None else features.inputs[place]}: fill it in, or "
-                            "leave the field out with --input"
+                            f"{some(features.inputs) if place is None else features.inputs[place]}: fill it in, as "
+                            "--nulls does for a table, or leave the field out with --input"
                         )
                     file.write(row.astype(like.dtype, copy=False).tobytes())
                     labels.append(class_name(as_label(value), classes))

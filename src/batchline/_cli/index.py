@@ -2,19 +2,20 @@
 
 import json
 import os
+import sys
 import warnings
 
 import click
 
 from batchline._cli.checks import raw_samples
-from batchline._cli.output import Report, check_destination, counted, explain, progress, reports, tell
+from batchline._cli.output import Report, check_destination, counted, explain, reports, tell
 from batchline._cli.source import storage_option
-from batchline._cli.user_code import Pipeline
 from batchline._errors import EmptyError, Error
 from batchline._formats.compression import compression
 from batchline._formats.tar.index import count_in, make_index, stamp_of
 from batchline._io.atomic import new_file
 from batchline._io.locations import is_remote, local_path, redact
+from batchline._io.parallel import in_parallel
 from batchline._io.urls import Options, expand
 
 
@@ -82,27 +83,15 @@ def _count(url: str, options: Options) -> int:
 
 
 def _count_all(urls: list[str], options: Options) -> list[int]:
-    def count_or_fault(url: str) -> int | str:
+    def count_or_fault(number: int) -> int | str:
         try:
-            return _count(url, options)
+            return _count(urls[number], options)
         except (ValueError, OSError) as error:
             return explain(error)
 
-    counts = []
-    with (
-        Pipeline(urls, count_or_fault).loader(
-            batch_size=None, num_workers=min(len(urls), 8), backend="threads"
-        ) as loader,
-        progress("Counting", len(urls), "shards") as bar,
-    ):
-        for found in loader:
-            bar.update()
-            if isinstance(found, str):
-                tell(f"error: {found}")
-            else:
-                counts.append(found)
-    if len(counts) < len(urls):
-        raise Error(
-            f"no list was written, as {len(urls) - len(counts):,} of {counted(len(urls), 'shard')} cannot be read"
-        )
-    return counts
+    found = in_parallel(count_or_fault, range(len(urls)), 8, "Counting" if sys.stderr.isatty() else None)
+    if faults := [each for each in found if isinstance(each, str)]:
+        for fault in faults:
+            tell(f"error: {fault}")
+        raise Error(f"no list was written, as {len(faults):,} of {counted(len(urls), 'shard')} cannot be read")
+    return list(map(int, found))

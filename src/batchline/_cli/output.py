@@ -5,6 +5,7 @@ import ctypes
 import functools
 import json
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import TextIO
@@ -17,7 +18,12 @@ from batchline._io.locations import local_only
 
 _LONGEST_MESSAGE = 2000
 # The library's advice, in the command's words.
-_ADVICE = {"pass allow_pickle=True": "pass --allow-pickle", "out with columns=": "out with --fields"}
+_ADVICE = {
+    "pass allow_pickle=True": "pass --allow-pickle",
+    "out with columns=": "out with --fields",
+    r"header=\[\.\.\.\]": "header=A,B",
+    r"(?<= )(?=(nulls|encoding|delimiter|decimal|header|quotechar)=)": "--",
+}
 
 
 class _ProgressBar(tqdm):  # type: ignore[type-arg,unused-ignore]
@@ -55,9 +61,13 @@ def explain(error: BaseException) -> str:
     else:
         text = f"{type(error).__name__}: {error}".removesuffix(": ")
     text = text if len(text) <= _LONGEST_MESSAGE else f"{text[:_LONGEST_MESSAGE]} ..."
-    text = " ".join(line.strip() for line in "; ".join([text, *getattr(error, "__notes__", ())]).splitlines())
+    return reworded("; ".join([text, *getattr(error, "__notes__", ())]))
+
+
+def reworded(message: str) -> str:
+    text = " ".join(line.strip() for line in message.splitlines())
     for theirs, ours in _ADVICE.items():
-        text = text.replace(theirs, ours)
+        text = re.sub(theirs, ours, text)
     return text
 
 

@@ -1,14 +1,17 @@
 """What a SOURCE on the command line is, and how it is opened."""
 
+import contextlib
 import functools
 import glob
+import inspect
 import itertools
 import os
 import re
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
 
 import click
 
@@ -25,6 +28,9 @@ from batchline._sources.dataset import BuiltinDataset
 from batchline._sources.image_folder import IMAGE_SUFFIXES, ImageFolder
 from batchline._sources.shards import Shards
 from batchline._sources.table import Table
+from batchline._types import Sample
+
+_Command: TypeAlias = Callable[..., int | None]
 
 TABLE_SUFFIXES = (
     *(".parquet", ".pq", ".arrow", ".feather", ".ipc", ".arrows"),
@@ -44,6 +50,7 @@ class SourceSpec:
     fields: tuple[str, ...] | None = None
     allow_pickle: bool = False
     storage_options: Options = None
+    options: dict[str, Sample] = field(default_factory=dict)  # the other arguments of its class
 
     def __str__(self) -> str:
         return some([redact(name) for name in self.names], 2)
@@ -74,7 +81,7 @@ class SourceSpec:
                 return Pipeline(_open_images(self.names))
             case "npy":
                 return Pipeline(Arrays(*self.files))
-        return Pipeline(Table(name if self.partitioned else self.files, self.fields))
+        return Pipeline(Table(name if self.partitioned else self.files, self.fields, **self.options))
 
     def field_names(self, dataset: object) -> tuple[str, ...] | None:
         """Names for the parts of a sample that is a tuple or a bare value."""
@@ -188,9 +195,7 @@ def _kind_of(name: str) -> str:
     raise Error(f"found no data at {name}: it is no file or folder, fits none as a pattern, and is not module:object")
 
 
-def parse_source(
-    names: tuple[str, ...], kind: str | None, fields: str | None, allow_pickle: bool, options: Options
-) -> SourceSpec:
+def _parse(names: tuple[str, ...], kind: str | None, given: dict[str, Sample]) -> SourceSpec:
     names = tuple(map(os.path.expanduser, names))
     if kind is None:
         kinds = {_kind_of(name): name for name in names}
@@ -200,58 +205,81 @@ def parse_source(
         (kind,) = kinds
     if kind in ("batches", "object") and len(names) > 1:
         raise click.UsageError(f"only one source of the kind {kind} can be read at a time, not {len(names)}")
-    if fields is not None and kind not in ("shards", "table"):
-        raise click.UsageError(f"--fields is for shards and tables, and this source is {kind}")
-    if (allow_pickle or options) and kind != "shards":
-        raise click.UsageError(f"--allow-pickle and --storage-option are for shards, and this source is {kind}")
-    chosen = None if fields is None else tuple(field.strip() for field in fields.split(","))
-    return SourceSpec(kind, names, chosen, allow_pickle, options)
+    for option in map(_OPTIONS.__getitem__, given):
+        if kind not in option.kinds.split():
+            meant = option.kinds.replace("table", "tables").replace(" ", " and ")
+            raise click.UsageError(f"{option.flag} is for {meant}, and this source is {kind}")
+    fields, allow_pickle = given.pop("fields", None), given.pop("allow_pickle", False)
+    return SourceSpec(kind, names, fields, allow_pickle, given.pop("storage_options", None), given)
 
 
-def _pairs(pairs: tuple[str, ...]) -> Iterator[tuple[str, str | bool]]:
-    for pair in pairs:
-        key, equals, value = pair.partition("=")
-        if not (key and equals):
-            raise click.BadParameter("expected KEY=VALUE")
-        yield key, {"true": True, "false": False}.get(value, value)
+class _SourceOption(NamedTuple):
+    """An argument of the classes behind some `kinds` of source. Its value is `None` unless it is given."""
+
+    flag: str
+    kinds: str
+    metavar: str  # empty for a switch
+    help: str
+    parse: Callable[[Sample], object] = str
+
+    def add(self, name: str, command: _Command) -> _Command:
+        def convert(context: click.Context, option: click.Parameter, value: object) -> object:
+            return None if value in (None, (), False) else self.parse(value)
+
+        form: dict[str, Sample] = (
+            {"metavar": self.metavar, "multiple": "=" in self.metavar} if self.metavar else {"is_flag": True}
+        )
+        return click.option(self.flag, name, help=self.help, callback=convert, **form)(command)
 
 
-def _storage_options(context: click.Context, option: click.Parameter, pairs: tuple[str, ...]) -> Options:
+def _listed(text: str) -> tuple[str, ...]:
+    return tuple(part.strip() for part in text.split(","))
+
+
+def _header(text: str) -> int | tuple[str, ...]:
+    return False if text.lower() == "false" else int(text) if text.isdecimal() else _listed(text)
+
+
+def _number_or_text(text: str) -> float | str:
+    for kind in (int, float):
+        with contextlib.suppress(ValueError):
+            return kind(text)
+    return text
+
+
+def _storage_options(pairs: tuple[str, ...]) -> Options:
     groups: dict[str, dict[str, object]] = {}
-    for name, value in _pairs(pairs):
+    for name, equals, value in (pair.partition("=") for pair in pairs):
+        if not (name and equals):
+            raise click.BadParameter("expected KEY=VALUE")
         group, _, key = name.rpartition(".")
-        groups.setdefault(group, {})[key] = value
-    return groups.pop("", {}) | groups or None
+        groups.setdefault(group, {})[key] = {"true": True, "false": False}.get(value, value)
+    return groups.pop("", {}) | groups
 
 
-storage_option = click.option(
-    "--storage-option",
-    "storage_options",
-    multiple=True,
-    metavar="KEY=VALUE",
-    callback=_storage_options,
-    help="For remote shards, as in skip_signature=true. May be repeated.",
-)
+_OPTIONS = {
+    "fields": _SourceOption("--fields", "shards table", "A,B", "Read only these fields or columns.", _listed),
+    "allow_pickle": _SourceOption("--allow-pickle", "shards", "", "Decode pickles, which can run code.", bool),
+    "storage_options": _SourceOption(
+        "--storage-option", "shards", "KEY=VALUE", "As in skip_signature=true. May be repeated.", _storage_options
+    ),
+    "nulls": _SourceOption("--nulls", "table", "VALUE", "What to put in a table's gaps.", _number_or_text),
+    "encoding": _SourceOption("--encoding", "table", "NAME", "Of a CSV file, such as cp1252."),
+    "delimiter": _SourceOption("--delimiter", "table", "MARK", "Of a CSV file."),
+    "decimal": _SourceOption("--decimal", "table", "MARK", "Of a CSV file: a point or a comma."),
+    "header": _SourceOption("--header", "table", "LINE", "Of a CSV file: a line's number, A,B or false.", _header),
+    "quotechar": _SourceOption("--quotechar", "table", "MARK", "Of a CSV file; '' for none."),
+}
+storage_option = functools.partial(_OPTIONS["storage_options"].add, "storage_options")
 
 
-def takes_source(command: Callable[..., int | None]) -> Callable[..., int | None]:
-    """Gives a command SOURCE and its options, as one `source`."""
+def takes_source(command: _Command) -> _Command:
+    """Gives a command SOURCE and its options, as one `source`. An option of the command's own has the first claim."""
+    added = [name for name in _OPTIONS if name not in inspect.signature(command).parameters]
 
-    @click.argument("names", metavar="SOURCE...", nargs=-1, required=True)
-    @click.option("--kind", type=click.Choice(KINDS), help="What SOURCE is, where its name does not say.")
-    @click.option("--fields", metavar="A,B", help="Read only these fields of shards, or columns of a table.")
-    @click.option("--allow-pickle", is_flag=True, help="Decode pickles in shards. They can run any code.")
-    @storage_option
     @functools.wraps(command)
-    def run(
-        names: tuple[str, ...],
-        kind: str | None,
-        fields: str | None,
-        allow_pickle: bool,
-        storage_options: Options,
-        **options: object,
-    ) -> int | None:
-        source = parse_source(names, kind, fields, allow_pickle, storage_options)
+    def run(names: tuple[str, ...], kind: str | None, **options: object) -> int | None:
+        source = _parse(names, kind, {name: value for name in added if (value := options.pop(name)) is not None})
         try:
             return command(source=source, **options)
         except (click.ClickException, ImportError, OSError):
@@ -261,4 +289,7 @@ def takes_source(command: Callable[..., int | None]) -> Callable[..., int | None
                 error.add_note(f"the source is {source}")
             raise
 
-    return run
+    for name in reversed(added):
+        _OPTIONS[name].add(name, run)
+    click.option("--kind", type=click.Choice(KINDS), help="What SOURCE is, where its name does not say.")(run)
+    return click.argument("names", metavar="SOURCE...", nargs=-1, required=True)(run)

@@ -142,7 +142,7 @@ def _write_points(path: str, points: np.ndarray, labels: list[Label] | None) -> 
 def _cell(label: Label) -> str:
     """Not the csv module, which may leave a carriage return unquoted where lines end in a line feed."""
     if not isinstance(label, str):
-        return "" if label is None else str(label)
+        return "" if label is None or label != label else str(label)
     if _FORMULA.match(label) and not re.fullmatch(r"[+-][0-9]+(\.[0-9]+)?", label):
         label = f"'{label}"
     plain = label.isprintable() and not set(label) & set(',;"')
