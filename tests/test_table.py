@@ -334,6 +334,32 @@ def test_nulls_fill_the_columns_that_can_hold_them():
     assert bl.Table(GAPS[1:], "v", nulls={"v": []})[0]["v"].tolist() == []
 
 
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        (pa.array([b"a", None], pa.binary(1)), None),
+        (pa.array([datetime.date.min, None]), np.datetime64("NaT", "D")),
+        (pa.array([datetime.time(1), None]), None),
+        (pa.array([[1], None]), []),
+        (pa.array([[1], None], pa.list_view(pa.int8())), []),
+        (pa.array([["a"], None]), []),
+        (pa.array([[(1, 2)], None], pa.map_(pa.int8(), pa.int8())), []),
+        (pa.array([[1, 2], None], pa.list_(pa.int8(), 2)), [7, 7]),
+        (
+            pa.fixed_shape_tensor(pa.int8(), [1, 2]).wrap_array(pa.array([[1, 2], None], pa.list_(pa.int8(), 2))),
+            [[7, 7]],
+        ),
+        (pa.array([{"n": 1, "s": "a", "v": [1]}, None]), {"n": 7, "s": None, "v": []}),
+    ],
+    ids=lambda value: str(getattr(value, "type", "")),
+)
+def test_one_value_for_nulls_opens_every_kind_of_column(values, expected):
+    table = bl.Table({"v": values}, nulls=7)
+    np.testing.assert_equal(table[1]["v"], expected)
+    if expected is None:
+        assert whole(table)["v"] == values.to_pylist()
+
+
 def test_dtypes_apply_to_a_samples_keys():
     columns = {"x": ["n", "f"], "y": "ok", "text": "n", "v": "v"}
     dtypes = {"x": np.float16, "y": "int8", "text": str, "v": "float32"}
@@ -380,6 +406,27 @@ def test_categories_are_codes_in_sorted_order():
 def test_dtypes_and_nulls_never_change_a_value_or_go_unused(values, options, cause):
     with pytest.raises((ValueError, TypeError), match=cause):
         bl.Table({"v": values}, **options)
+
+
+def test_a_table_with_gaps_and_categories_trains_a_model_without_pandas(tmp_path):
+    torch = pytest.importorskip("torch")
+    rows = [
+        f"{n % 4 if n % 7 else ''},{(n % 4 == 0) + n / 1e3},{'rare' if n % 4 == 0 else 'usual'}" for n in range(200)
+    ]
+    (tmp_path / "t.csv").write_text("\n".join(["a,b,kind", *rows]))
+    columns, dtypes = {"x": ["a", "b"], "y": "kind"}, {"x": "float32", "y": "category"}
+    table = bl.Table(tmp_path / "t.csv", columns, dtypes=dtypes, nulls=0)
+    train, valid = bl.random_split(table, [0.8, 0.2], stratify=(labels := table.column("y")))
+    assert np.bincount(labels[valid.indices]).tolist() == [10, 30]
+    model = torch.nn.Linear(2, len(table.categories["y"]))
+    optimizer = torch.optim.SGD(model.parameters(), 1)
+    loader = bl.DataLoader(train, 8, sampler=bl.StratifiedSampler(labels[train.indices]), seed=0, device="cpu")
+    for batch in [*loader, *loader, *loader]:
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(batch["x"]), batch["y"]).backward()
+        optimizer.step()
+    found = model(torch.from_numpy(table.column("x")[valid.indices])).argmax(1)
+    assert found.tolist() == labels[valid.indices].tolist()
 
 
 def test_a_url_is_refused_with_the_cure():

@@ -96,7 +96,7 @@ def test_zstandard_may_open_with_a_skippable_frame(read):
 
 
 def test_a_compressed_file_may_not_expand_without_limit(read, monkeypatch):
-    monkeypatch.setattr("batchline._formats.csv.text.MOST_BYTES", 2**20)
+    monkeypatch.setattr("batchline._formats.compression.FREE_EXPANSION", 2**20)
     with pytest.raises(bl.FormatError, match=r"mine\.csv expands past the limit of 1 MiB.*uncompressed"):
         read(gzip.compress(b"1\n" * 2**20))
     numbers = "\n".join(map(str, range(200_000)))
@@ -146,6 +146,8 @@ def test_unusual_files_keep_their_values(read, text, expected):
         ["7", "-007"],
         ["12", "0x1F"],
         ["12E590003", "15"],
+        ["2310009E13", "15"],
+        ["1e999", "15"],
         ["192.168.100.200", "172.217.160.142"],
         ["+14155552671", "+4930123456"],
         [str(2**53 + 1), None],

@@ -15,6 +15,7 @@ from batchline._errors import FormatError, require
 from batchline._native.tar import is_header
 
 PIECE = 2**18
+FREE_EXPANSION = 2**29
 GZIP_MAGIC = b"\x1f\x8b"
 _ZSTD_BITE = 2**12  # its decompressor takes no limit, and four bytes can stand for 128 KiB
 
@@ -60,14 +61,20 @@ def plain_pieces(pieces: Iterator[Piece], name: str) -> tuple[str | None, Iterat
     return kind, decompress(whole, kind, name) if kind else whole
 
 
-def decompress_whole(data: bytes, kind: str, name: str, most: int) -> bytes:
-    """All the plain bytes, of which there may be `most`."""
-    pieces, size = [], 0
-    for piece in decompress(iter([data]), kind, name):
+def most_expanded(size: int) -> int:
+    """What a compressed table of this size may expand to. Real ones shrink 3 to 30 times."""
+    return max(FREE_EXPANSION, 200 * size)
+
+
+def plain_bytes(data: bytes, name: str) -> bytes:
+    """A whole table's bytes, without their compression if they have any."""
+    pieces, size, most = [], 0, most_expanded(len(data))
+    for piece in plain_pieces(iter([data]), name)[1]:
         pieces.append(piece)
         if (size := size + len(piece)) > most:
-            limit = f"{most >> 30} GiB" if most % 2**30 == 0 else f"{most >> 20} MiB"
-            raise FormatError(f"{name} expands past the limit of {limit}; if it is sound, store it uncompressed")
+            raise FormatError(
+                f"{name} expands past the limit of {most >> 20} MiB; if it is sound, store it uncompressed"
+            )
     return b"".join(pieces)
 
 

@@ -66,13 +66,15 @@ def take(column: Column, rows: Indices) -> list[Sample]:
 
 
 def convert(array: Values, name: str, place: Place, fill: object = None, dtype: np.dtype | None = None) -> Column:
-    """One column. A null that `fill` does not replace is NaN among floats, None among strings, and else an error."""
+    """One column. With no `fill`, a null is NaN among floats, None among strings, and else an error."""
     array = types.plain(array)
     array = types.filled(array if dtype is None else types.ready_for(dtype, array, name), fill)
     kind = array.type
     if pa.types.is_large_string(kind):
         return Objects(array)
-    if not pa.types.is_floating(kind):
+    if fill is not None and not types.is_number(kind):
+        array = types.emptied(array)
+    elif not pa.types.is_floating(kind):
         types.refuse_nulls(array, name, place)
     if types.is_number(kind) or types.is_time(kind):
         return types.as_dtype(dtype, array.to_numpy(zero_copy_only=False), name, place)
@@ -110,7 +112,9 @@ def _lists(array: Values, name: str, place: Place, fill: object, dtype: np.dtype
 
 def _tensors(array: pa.Array, name: str, place: Place, fill: object, dtype: np.dtype | None) -> Column | None:
     shape, order = array.type.shape, array.type.permutation
-    values = convert(array.storage.flatten(), name, lambda at: place(at // math.prod(shape)), fill, dtype)
+    values = convert(
+        types.emptied(array.storage).flatten(), name, lambda at: place(at // math.prod(shape)), fill, dtype
+    )
     if not isinstance(values, np.ndarray):
         return None
     values = values.reshape(len(array), *shape)

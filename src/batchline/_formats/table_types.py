@@ -104,6 +104,16 @@ def filled(array: Values, fill: object) -> Values:
         return array
 
 
+def emptied(array: Values) -> Values:
+    """With an empty list for each null one, or a list of nulls if the length is fixed. Other nulls stay."""
+    kind = array.type
+    if not array.null_count or not (is_list(kind) or pa.types.is_map(kind)):
+        return array
+    if isinstance(kind, pa.ListViewType | pa.LargeListViewType):  # which Arrow cannot fill
+        return pa.array([row or [] for row in array.to_pylist()], kind)
+    return array.fill_null(pa.scalar([None] * kind.list_size if pa.types.is_fixed_size_list(kind) else [], kind))
+
+
 def ready_for(dtype: np.dtype, array: Values, name: str) -> Values:
     """In an Arrow type from which NumPy can make `dtype`, and which has room for what will fill the nulls."""
     kind = array.type
@@ -147,6 +157,6 @@ def refuse_nulls(array: Values, name: str, place: Place) -> None:
         floats = " a float type in dtypes= so that it becomes NaN," if is_number(array.type) else ""
         raise FormatError(
             f"column {name!r} has no value in {place(pc.index(array.is_null(), True).as_py())}, and "
-            f"{type_name(array.type)} has no mark for that: give a value of that type in nulls=,{floats} or leave the "
+            f"{type_name(array.type)} has no mark for that: give a value for it in nulls=,{floats} or leave the "
             "column out with columns="
         )

@@ -1,7 +1,6 @@
 """From a CSV file's bytes to its columns of text."""
 
 import contextlib
-import csv
 import functools
 import itertools
 import re
@@ -35,9 +34,7 @@ def read_cells(name: str, data: bytes, options: CsvOptions) -> tuple[pa.Table, s
     if layout.padded:
         columns = [pc.utf8_trim(column, " ") for column in columns]
     columns = _without_filler(columns, layout.names)
-    kept = [
-        at for at, each in enumerate(layout.names) if each or not pc.all(_is_blank(columns[at]), min_count=0).as_py()
-    ]
+    kept = [at for at, each in enumerate(layout.names) if each or pc.any(pc.invert(_is_blank(columns[at]))).as_py()]
     if len(kept) > 1 and len(first := columns[kept[0]]) > 1 and _TOTAL.fullmatch(last := first[-1].as_py().strip()):
         warnings.warn(f"the last row of {name} starts with {last!r}; remove it if it is not a sample", stacklevel=2)
     names = [each or f"column_{at}" for at, each in enumerate(layout.names)]
@@ -50,28 +47,24 @@ def read_cells(name: str, data: bytes, options: CsvOptions) -> tuple[pa.Table, s
 def _split_tabs(name: str, data: bytes, layout: Layout) -> Texts:
     """Between tabs, some programs put quotes around values, and to others a quote mark is text like any other."""
     start = line_start(data, layout.lines)
-    plain, quoted = (functools.partial(_split, name, data, layout, quote) for quote in ("", '"'))
-    likely, other = (quoted, plain) if _is_well_quoted(data, start, "\t", '"') else (plain, quoted)
+    well_quoted = _is_well_quoted(data, start, "\t", '"')
     try:
-        columns = likely()
+        plain = _split(name, data, layout, "")
     except FormatError:
-        return other()
-    evident = b'"' in data[:start] or b'""' in data  # that the writer quotes
-    lines = max(data.count(b"\n", start, -1), data.count(b"\r", start, -2)) + 1
-    if likely is plain or (evident and len(columns[0]) == lines):
-        return columns
+        return _split(name, data, layout, '"')
     try:
-        unquoted = plain()
+        quoted = _split(name, data, layout, '"') if well_quoted else plain
     except FormatError:
-        return columns
-    if (merges := len(columns[0]) < len(unquoted[0])) or not evident:
+        return plain
+    merges = len(quoted[0]) < len(plain[0])
+    if merges or (well_quoted and b'"' not in data[:start] and b'""' not in data):  # either shows a writer that quotes
         line = len(data[: data.find(b'"', start) + 1].splitlines())
         warnings.warn(
             f"the quote marks of {name}, as on line {line}, are taken as {'text' if merges else 'quoting'}. Give "
             "quotechar='' if they are part of the text, or quotechar='\"' if they stand around values",
             stacklevel=2,
         )
-    return unquoted if merges else columns
+    return plain if merges else quoted
 
 
 def _is_well_quoted(data: bytes, start: int, delimiter: str, quote: str) -> bool:
@@ -109,28 +102,19 @@ def _checked_rows(name: str, body: bytes, layout: Layout, quote: str) -> Iterato
     named = max((at + 1 for at, each in enumerate(layout.names) if each), default=width)
     if layout.padded and quote and layout.delimiter != " ":  # the strict reader allows no space after a closing quote
         body = re.sub(rf"(?<={re.escape(quote)}) +(?=[{re.escape(layout.delimiter)}\r\n]|\Z)".encode(), b"", body)
-    with rows_of(body, layout.delimiter, quote, layout.padded, strict=True) as reader:
-        line = layout.lines + 1
-        try:
-            for cells in reader:
-                if len(cells) == width:
-                    yield cells
-                elif len(cells) >= named and not "".join(cells[width:]).strip():
-                    yield (cells + [""] * width)[:width]
-                elif "".join(cells).strip() and not (len(cells) == 1 and re.match("#+ ", cells[0])):
-                    cause = "The row is cut short, or is a note that should be removed"
-                    if len(cells) > width:
-                        cause = f"A value that holds {layout.delimiter!r} needs quotes around it"
-                    raise FormatError(
-                        f"{name}: line {line} has {len(cells)} values, but the header has {width}: {cells!s:.80}. "
-                        f"{cause}. If the columns are not {layout.names!s:.80}, give delimiter= or header="
-                    )
-                line = layout.lines + reader.line_num + 1
-        except csv.Error:
+    for cells, line, _ in rows_of(name, body, layout.lines, layout.delimiter, quote, layout.padded, strict=True):
+        if len(cells) == width:
+            yield cells
+        elif len(cells) >= named and not "".join(cells[width:]).strip():
+            yield (cells + [""] * width)[:width]
+        elif "".join(cells).strip() and not (len(cells) == 1 and re.match("#+ ", cells[0])):
+            cause = "The row is cut short, or is a note that should be removed"
+            if len(cells) > width:
+                cause = f"A value that holds {layout.delimiter!r} needs quotes around it"
             raise FormatError(
-                f"{name}: the row on line {line} has a quote that is not closed at the end of its value. The file is "
-                "cut short, or a quote inside a value is not doubled. If quote marks are plain text, give quotechar=''"
-            ) from None
+                f"{name}: line {line} has {len(cells)} values, but the header has {width}: {cells!s:.80}. "
+                f"{cause}. If the columns are not {layout.names!s:.80}, give delimiter= or header="
+            )
 
 
 def _is_blank(column: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -139,11 +123,11 @@ def _is_blank(column: pa.ChunkedArray) -> pa.ChunkedArray:
 
 def _without_filler(columns: Texts, names: list[str]) -> Texts:
     """Drop blank rows, and the header where files were joined."""
-    # The parsers skip empty lines, so an empty value in the only column was written as "", and is a row.
-    filler = _is_blank(columns[0]) if len(columns) > 1 else pc.utf8_is_space(columns[0])
-    if len(columns) > 1 and pc.any(filler).as_py():
+    if len(columns) == 1:  # the parsers skip empty lines, so an empty value here was written as "", and is a row
+        return [columns[0].filter(pc.invert(pc.utf8_is_space(columns[0])))]
+    if pc.any(filler := _is_blank(columns[0])).as_py():
         filler = functools.reduce(pc.and_, map(_is_blank, columns))
-    if len(columns) > 1 and pc.any(pc.equal(columns[0], names[0])).as_py():
+    if pc.any(pc.equal(columns[0], names[0])).as_py():
         repeated = (pc.equal(pc.utf8_trim_whitespace(c), name) for c, name in zip(columns, names, strict=True))
         filler = pc.or_(filler, functools.reduce(pc.and_, repeated))
     return [column.filter(pc.invert(filler)) for column in columns] if pc.any(filler).as_py() else columns

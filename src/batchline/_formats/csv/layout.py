@@ -1,6 +1,5 @@
 """Finding a CSV file's delimiter and header from its first rows, where the options do not give them."""
 
-import contextlib
 import csv
 import io
 import itertools
@@ -8,13 +7,10 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from batchline._errors import EmptyError, FormatError
 from batchline._formats.csv.options import CsvOptions
-
-if TYPE_CHECKING:
-    from _csv import Reader
 
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n", "-", "–", "—", "?", ".")  # among numbers
 NO_DELIMITER = "\x1f"  # for a file of one column: a character that text does not hold
@@ -36,13 +32,22 @@ class _Row(NamedTuple):
     line: int  # the one that it ends on
 
 
-@contextlib.contextmanager
-def rows_of(data: bytes, delimiter: str, quote: str, padded: bool, strict: bool = False) -> Iterator["Reader"]:
-    """Python's reader over UTF-8 text, without its limit on the length of a value."""
-    limit = csv.field_size_limit(2**31 - 1)
+def rows_of(
+    name: str, body: bytes, lines: int, delimiter: str, quote: str, padded: bool, strict: bool = False
+) -> Iterator[tuple[list[str], int, int]]:
+    """Each row's cells, with its first and last line, in UTF-8 text that has so many `lines` above it."""
+    text = io.TextIOWrapper(io.BytesIO(body), "utf-8", newline="")
+    reader = csv.reader(text, delimiter=delimiter, quotechar=quote or None, skipinitialspace=padded, strict=strict)
+    limit, first = csv.field_size_limit(2**31 - 1), lines + 1
     try:
-        text = io.TextIOWrapper(io.BytesIO(data), "utf-8", newline="")
-        yield csv.reader(text, delimiter=delimiter, quotechar=quote or None, skipinitialspace=padded, strict=strict)
+        for cells in reader:
+            yield cells, first, (last := lines + reader.line_num)
+            first = last + 1
+    except csv.Error:
+        raise FormatError(
+            f"{name}: the row on line {first} has a quote that is not closed at the end of its value. The file is "
+            "cut short, or a quote inside a value is not doubled. If quote marks are plain text, give quotechar=''"
+        ) from None
     finally:
         csv.field_size_limit(limit)
 
@@ -79,15 +84,9 @@ def find_layout(name: str, data: bytes, options: CsvOptions) -> Layout:
 
 def _sample(name: str, data: bytes, delimiter: str, quote: str, skip: int) -> list[_Row]:
     """The first rows that are not blank."""
-    rows: list[_Row] = []
-    with rows_of(data[line_start(data, skip) :], delimiter, quote, padded=True) as reader:
-        while len(rows) < _SAMPLE_ROWS:
-            first_line = skip + reader.line_num + 1
-            if (cells := next(reader, None)) is None:
-                break
-            if any(cells := [cell.strip() for cell in cells]):
-                rows.append(_Row(cells, first_line, skip + reader.line_num))
-    if not rows:
+    found = rows_of(name, data[line_start(data, skip) :], skip, delimiter, quote, padded=True)
+    stripped = (_Row([cell.strip() for cell in cells], first, last) for cells, first, last in found)
+    if not (rows := list(itertools.islice((row for row in stripped if any(row.cells)), _SAMPLE_ROWS))):
         raise EmptyError(f"{name} is empty" + (f" from line {skip + 1} on" if skip else ""))
     return rows
 
@@ -128,12 +127,10 @@ def _width(rows: list[_Row]) -> int:
 
 def _agreement(rows: list[_Row]) -> tuple[bool, float]:
     """How well a delimiter splits the text: whether it gives a header and rows, and what share has one width."""
-    split = [row for row in rows if len(row.cells) > 1]
-    if not split:
+    if not (split := [row for row in rows if len(row.cells) > 1]):
         return False, 0
-    width = _width(split)
-    share = sum(len(row.cells) == width for row in split) / len(rows)
-    return 2 * len(split) > len(rows) and not _is_one_column(rows), share
+    commonest = max(Counter(len(row.cells) for row in split).values())
+    return 2 * len(split) > len(rows) and not _is_one_column(rows), commonest / len(rows)
 
 
 def _is_one_column(rows: list[_Row]) -> bool:

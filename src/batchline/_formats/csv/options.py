@@ -31,6 +31,4 @@ class CsvOptions:
         if isinstance(header, Iterable) and not isinstance(header, str | bytes | Set | Mapping):
             self.names = list(map(str, header))
         if not (header is None or header is False or self.header_line or self.names):
-            raise ValueError(
-                f"header must be False, a list of names or a line's number, counting from 1, not {header!r}"
-            )
+            raise ValueError(f"header must be False, the names or a line's number, counting from 1, not {header!r}")

@@ -3,7 +3,6 @@
 import functools
 import warnings
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -29,6 +28,7 @@ _WHOLE = r"^[-+]?\d+$"
 _BOOLEAN = "^(?i:true|false)$"
 _NOT_PROSE = "|".join([*_PATTERNS.values(), _WITH_UNIT, _BOOLEAN])
 _LIST = r"^\d+(?:[, ](?:0|[1-9]\d*))*$"
+_CODE_WITH_E = r"^\d{4,}[eE]\d+$|[eE]\+?(?:309|3[1-9]\d|[4-9]\d\d|[1-9]\d{3,})$"  # or too large for a float
 _DATE_ADDRESS_OR_PHONE = r"^\d{1,4}\.\d{1,2}\.\d{1,4}$|^(?:[12]?\d?\d\.){3}[12]?\d?\d$|^\+\d{8,15}$"
 
 
@@ -48,10 +48,8 @@ class Cells:
                 self._explain(_values(text), name, must_be_number)
             elif not parsed.null_count or isinstance(fields.fill(name), int) or pa.types.is_null(parsed.type):
                 return parsed
-            elif (with_nan := _cast_to(pa.float64(), parsed)) is not None:  # not past 2**53
-                return with_nan
-            elif must_be_number:
-                return parsed
+            elif (with_nan := _cast_to(pa.float64(), parsed)) is not None or must_be_number:  # None past 2**53
+                return parsed if with_nan is None else with_nan
         return pc.if_else(pc.equal(text, ""), None, text)
 
     def _parse(self, text: pa.ChunkedArray, name: str, must_be_number: bool) -> pa.ChunkedArray | None:
@@ -67,10 +65,8 @@ class Cells:
         if _fits(values, _BOOLEAN):
             return pc.equal(pc.utf8_lower(values), "true")
         mark = self._decimal_mark(values, name)
-        if mark is None:
-            return None if self._decimal else plain
-        if mark == "." and plain is not None:
-            return plain
+        if mark is None or (mark == "." and plain is not None):
+            return None if self._decimal and not mark else plain
         if not (must_be_number or self._decimal):
             self._warn_of_lists(values, name, mark)
         values = pc.replace_substring_regex(values, f"[+{_GROUP[mark]}{_GAPS}]", "")
@@ -118,7 +114,7 @@ class Cells:
         if not must_be_number and (_share(values, _WITH_UNIT) <= 0.5 or _is_code(values, _cast(values))):
             return
         pattern = _PATTERNS[self._decimal or max(_PATTERNS, key=lambda mark: _share(values, _PATTERNS[mark]))]
-        row = pc.index(pc.match_substring_regex(values, pattern), False).as_py()
+        row = _first(values, pattern, matches=False)
         problem = f"{self._cell(values, row if row >= 0 else _first(values, ','), name)}, which is not a plain number"
         if must_be_number:
             raise FormatError(f"{problem}, so the column cannot be stacked or given a numeric type; see decimal=")
@@ -135,8 +131,8 @@ def _values(text: pa.ChunkedArray) -> pa.ChunkedArray:
     return pc.if_else(pc.is_in(pc.ascii_lower(trimmed), pa.array(MISSING, text.type)), None, trimmed)
 
 
-def _first(values: pa.ChunkedArray, pattern: str) -> int:
-    return pc.index(pc.match_substring_regex(values, pattern), True).as_py()
+def _first(values: pa.ChunkedArray, pattern: str, matches: bool = True) -> int:
+    return pc.index(pc.match_substring_regex(values, pattern), matches).as_py()
 
 
 def _share(values: pa.ChunkedArray, pattern: str) -> float:
@@ -144,9 +140,7 @@ def _share(values: pa.ChunkedArray, pattern: str) -> float:
 
 
 def _fits(values: pa.ChunkedArray, pattern: str) -> bool:
-    return all(
-        pc.all(pc.match_substring_regex(part, pattern), min_count=0).as_py() for part in (values[:_PROBE], values)
-    )
+    return all(_first(part, pattern, matches=False) < 0 for part in (values[:_PROBE], values))
 
 
 def _marks(values: pa.ChunkedArray) -> list[str]:
@@ -156,27 +150,13 @@ def _marks(values: pa.ChunkedArray) -> list[str]:
 
 def _is_code(values: pa.ChunkedArray, plain: pa.ChunkedArray | None) -> bool:
     """Whether a number would lose something: as of 008.45, 0x1F, 12E590003, more than 64 bits of digits, or a date."""
-    if _has_leading_zero(values) or _fits(values, _DATE_ADDRESS_OR_PHONE):
+    unsigned = pc.ascii_ltrim(values, "+-")  # these comparisons spare most values the pattern, which is slow
+    zero_first = unsigned.filter(pc.and_(pc.greater_equal(unsigned, "00"), pc.less(unsigned, "1")))
+    if _first(zero_first, "^0[^eE]") >= 0 or _fits(values, _DATE_ADDRESS_OR_PHONE):
         return True
-    numbers = _cast(values) if plain is None else plain
-    if numbers is None or pa.types.is_integer(numbers.type):
+    if (numbers := _cast(values) if plain is None else plain) is None or pa.types.is_integer(numbers.type):
         return False
-    return _fits(values, _WHOLE) or _first(values.filter(pc.is_inf(numbers)), r"\d") >= 0
-
-
-def _has_leading_zero(values: pa.ChunkedArray) -> bool:
-    """As a pattern for 007, -01.5 or 0x1F, which would take longer than parsing the numbers."""
-    for chunk in filter(len, values.chunks):
-        offsets = np.frombuffer(chunk.buffers()[1], np.int64)[chunk.offset :][: len(chunk) + 1]
-        if offsets[-1] == offsets[0]:
-            continue
-        text = np.frombuffer(chunk.buffers()[2], np.uint8)
-        starts = offsets[:-1] + (text.take(offsets[:-1], mode="clip") < ord("."))  # past a sign
-        zero_first = (text.take(starts, mode="clip") == ord("0")) & (starts + 1 < offsets[1:])
-        second = text.take(starts + 1, mode="clip")
-        if (zero_first & (second >= ord("0")) & (second | 32 != ord("e"))).any():
-            return True
-    return False
+    return _fits(values, _WHOLE) or _first(values.filter(pc.greater(pc.abs(numbers), 1e9)), _CODE_WITH_E) >= 0
 
 
 def _cast(values: pa.ChunkedArray) -> pa.ChunkedArray | None:
