@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 import scipy.sparse
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 from support import check_promises, same
@@ -129,6 +129,30 @@ def test_random_split_parts_the_data():
     assert not np.array_equal(parts[0].indices, bl.random_split(np.arange(103), [0.7, 0.2, 0.1], seed=2)[0].indices)
     with pytest.raises(ValueError, match="must sum to 1"):
         bl.random_split(Y, [0.5, 0.4])
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(st.lists(st.integers(0, 5), max_size=60), st.sampled_from([[0.8, 0.2], [0.5, 0, 0.5], [0.7, 0.15, 0.15]]))
+def test_a_stratified_split_shares_out_each_class(labels, fractions):
+    data, classes = np.arange(len(labels)), np.array(labels, np.int64)
+    parts = bl.random_split(data, fractions, stratify=classes)
+    assert list(map(len, parts)) == list(map(len, bl.random_split(data, fractions)))
+    assert sorted(index for part in parts for index in part.indices) == data.tolist()
+    for part, most in zip(parts, (1, 1.5, 1.5), strict=False):
+        fair = np.bincount(classes, minlength=6) * len(part) / max(len(data), 1)
+        assert np.abs(np.bincount(classes[part.indices], minlength=6) - fair).max() < most
+
+
+def test_a_stratified_split_follows_from_the_seed_and_the_classes():
+    def held_out(labels, seed):
+        return bl.random_split(np.arange(12), [9, 3], seed, stratify=labels)[1].indices.tolist()
+
+    assert held_out(list("aaaaaaaabbbb"), 0) == held_out(np.repeat([7, 2], [8, 4]), 0) == [1, 4, 11]
+    assert held_out(list("aaaaaaaabbbb"), 1) != held_out(list("aaaaaaaabbbb"), 0)
+    with pytest.raises(ValueError, match="each of the 12 samples, but has 2"):
+        held_out([0, 1], 0)
+    with pytest.raises(TypeError, match=r"table\.column\('y'\)"):
+        held_out("y", 0)
 
 
 def test_views_check_their_indices_and_keep_fast_paths():

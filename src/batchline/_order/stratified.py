@@ -21,7 +21,7 @@ class StratifiedSampler(SamplerHooks):
 
     def __init__(self, labels: ArrayLike | Iterable[Hashable], balance: bool = False) -> None:
         self._balance = bool(choice("balance", balance, True, False))
-        classes = _classes(labels)
+        classes = class_numbers(labels)
         if not len(classes):
             raise ValueError("labels must not be empty")
         self._digest, self._made_for = digest(classes), len(classes)
@@ -42,7 +42,11 @@ class StratifiedSampler(SamplerHooks):
         return {"kind": "stratified", "n": len(self), "labels": self._digest, "balance": self._balance}
 
 
+<<<<<<< Updated upstream
 def _classes(labels: Sample) -> Indices:
+=======
+def class_numbers(labels: Any) -> Indices:
+>>>>>>> Stashed changes
     """Class numbers in order of first appearance, so that neither the labels' type nor their names matter."""
     if isinstance(labels, list | tuple | Iterator):  # as an array, 1 and "1" would be one class
         return _classes_of_objects(labels)

@@ -6,7 +6,7 @@ A view offers a batch method only where its parts have it: `rng()` is keyed by t
 import bisect
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
 
@@ -181,10 +181,16 @@ def _joined_batch(readers: list[ReadBatch], starts: Indices, indices: Indices) -
     return batches[0] if len(batches) == 1 else merge(batches, [len(inner) for _, inner in groups], places)
 
 
-def random_split(dataset: object, fractions: Sequence[float], seed: int = 0) -> list[Subset]:
+def random_split(
+    dataset: object,
+    fractions: Sequence[float],
+    seed: int = 0,
+    *,
+    stratify: ArrayLike | Iterable[Hashable] | None = None,
+) -> list[Subset]:
     """Split a dataset at random into `Subset`s, by fractions that sum to 1 or by counts that sum to its length.
 
-    Each keeps the dataset's own order.
+    Each keeps the dataset's own order. `stratify` has a label for each sample, and gives every part the same mix of them.
     """
     source = _part(dataset)
     length = len(source)
@@ -198,4 +204,28 @@ def random_split(dataset: object, fractions: Sequence[float], seed: int = 0) -> 
     else:
         raise ValueError(f"fractions must sum to 1, or be counts that sum to {length}; {shares} sum to {sum(shares)}")
     key = mix(integer("seed", seed, 0, 2**64 - 1), _SPLIT)
-    return [Subset(source, np.sort(permute(np.arange(a, b), length, key))) for a, b in pairwise([0, *ends])]
+    if stratify is None:
+        return [Subset(source, np.sort(permute(np.arange(a, b), length, key))) for a, b in pairwise([0, *ends])]
+    if isinstance(stratify, str):
+        raise TypeError(f"stratify needs the labels themselves, as from table.column({stratify!r}), not a name")
+    from batchline._order.stratified import class_numbers  # which other splits need not import
+
+    if len(classes := class_numbers(stratify)) != length:
+        raise ValueError(f"stratify needs a label for each of the {length} samples, but has {len(classes)}")
+    parts = _stratified_parts(classes, np.diff([0, *ends]), key)
+    return [Subset(source, parts == part) for part in range(len(ends))]
+
+
+def _stratified_parts(classes: Indices, sizes: Indices, key: int) -> Indices:
+    """Each sample's part. A part takes its share of what is left of each class, and the largest remainders round up."""
+    left = np.bincount(classes)
+    tiebreak = permute(np.arange(len(left)), len(left), mix(key, 1))
+    quotas = np.empty((len(left), len(sizes)), np.int64)
+    for part, size in enumerate(sizes):
+        quota, remainder = np.divmod(left * size, max(left.sum(), 1))
+        quota[np.lexsort((tiebreak, -remainder))[: size - quota.sum()]] += 1
+        quotas[:, part], left = quota, left - quota
+    shuffled = permute(np.arange(len(classes)), len(classes), key)
+    parts = np.empty_like(classes)
+    parts[shuffled[classes[shuffled].argsort(kind="stable")]] = np.repeat(np.indices(quotas.shape)[1], quotas.ravel())
+    return parts
