@@ -42,11 +42,7 @@ class StratifiedSampler(SamplerHooks):
         return {"kind": "stratified", "n": len(self), "labels": self._digest, "balance": self._balance}
 
 
-<<<<<<< Updated upstream
-def _classes(labels: Sample) -> Indices:
-=======
-def class_numbers(labels: Any) -> Indices:
->>>>>>> Stashed changes
+def class_numbers(labels: Sample) -> Indices:
     """Class numbers in order of first appearance, so that neither the labels' type nor their names matter."""
     if isinstance(labels, list | tuple | Iterator):  # as an array, 1 and "1" would be one class
         return _classes_of_objects(labels)

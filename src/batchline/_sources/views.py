@@ -190,7 +190,7 @@ def random_split(
 ) -> list[Subset]:
     """Split a dataset at random into `Subset`s, by fractions that sum to 1 or by counts that sum to its length.
 
-    Each keeps the dataset's own order. `stratify` has a label for each sample, and gives every part the same mix of them.
+    Each keeps the dataset's own order. `stratify` has a label for each sample, and gives each part the same mix.
     """
     source = _part(dataset)
     length = len(source)
