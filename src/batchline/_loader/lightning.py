@@ -47,13 +47,9 @@ def follow_lightning(loader: _Loader, loaded: StateDict | None) -> None:
             loader.load_state_dict(loaded or {})
             frame.f_locals["self"]._num_iter_calls = loader.epoch + 1
         for frame in callers("_FitLoop.setup_data"):
-            loop = frame.f_locals["self"]
-            if not any(callers("_FitLoop.on_advance_start")) and any(loader is one for one in _loaders(loop)):
-                vars(loop.epoch_loop).setdefault("on_run_start", _FirstEpoch(loop)).loaders[id(loader)] = loader, loaded
-
-
-def _loaders(loop: "_FitLoop") -> list[object]:
-    return loop._combined_loader.flattened
+            if not any(callers("_FitLoop.on_advance_start")):
+                loop = frame.f_locals["self"]
+                vars(loop.epoch_loop).setdefault("on_run_start", _FirstEpoch(loop)).add(loader, loaded)
 
 
 @contextlib.contextmanager
@@ -76,37 +72,43 @@ class _FirstEpoch:
 
     def __init__(self, loop: "_FitLoop") -> None:
         self._loop = loop
-        self.loaders: dict[int, tuple[_Loader, StateDict | None]] = {}
+        self._loaders: dict[int, tuple[_Loader, StateDict | None]] = {}
+
+    def add(self, loader: _Loader, loaded: StateDict | None) -> None:
+        if loaded or id(loader) not in self._loaders:
+            self._loaders[id(loader)] = loader, loaded
 
     def __call__(self, fetcher: "_DataFetcher") -> None:
-        del self._loop.epoch_loop.on_run_start
+        loop = self._loop
+        del loop.epoch_loop.on_run_start
         with _private_names():
-            if self._loop.trainer.ckpt_path is not None:
-                self._resume(fetcher)
-            else:
+            used = loop._combined_loader.flattened
+            self._loaders = {key: entry for key, entry in self._loaders.items() if key in map(id, used)}
+            if loop.trainer.ckpt_path is None:
                 self._check_own_states()
-        self._loop.epoch_loop.on_run_start(fetcher)
+            else:
+                keys = map(id, filter(is_stateful, used))
+                self._resume(fetcher, dict(zip(keys, loop._combined_loader_states_to_load, strict=False)))
+        loop.epoch_loop.on_run_start(fetcher)
 
     def _check_own_states(self) -> None:
         epoch = self._loop.epoch_progress.current.processed
-        if any(state and state["epoch"] != epoch for _, state in self.loaders.values()):
+        if any(state and state["epoch"] != epoch for _, state in self._loaders.values()):
             _warn(
                 f"the Trainer starts at epoch {epoch}, which replaces the state that was loaded into its loader. "
                 "To resume, pass ckpt_path= to fit(): a checkpoint holds the loader's state"
             )
 
-    def _resume(self, fetcher: "_DataFetcher") -> None:
+    def _resume(self, fetcher: "_DataFetcher", pending: dict[int, StateDict]) -> None:
+        """`pending` are the checkpoint's states, if the Trainer has not loaded them."""
         loop = self._loop
         epoch, done = loop.epoch_progress.current.processed, loop.epoch_loop.batch_progress.current.ready
-        pending = dict(
-            zip(map(id, filter(is_stateful, _loaders(loop))), loop._combined_loader_states_to_load, strict=False)
-        )
         unsized = fetcher.length is None  # then the Trainer has read a batch already
         again = unsized and not done
         if pending and loop.restarting:
             loop._load_combined_loader_states()
             again = True
-        for key, (loader, loaded) in self.loaders.items():
+        for key, (loader, loaded) in self._loaders.items():
             state = pending.get(key, loaded)
             if done:
                 self._in_mid_epoch(loader, state, done, unsized)

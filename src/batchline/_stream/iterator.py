@@ -1,11 +1,29 @@
 """What `for` gets from a stream."""
 
+import atexit
 import contextlib
+import weakref
+from typing import Protocol
 
 from batchline._errors import Error
 from batchline._stream.context import StreamContext
 from batchline._stream.node import Items, Node
 from batchline._types import Sample
+
+
+class _Closable(Protocol):
+    def close(self) -> None: ...
+
+
+# Left to the interpreter, their generators would clean up while the modules that they need are being taken apart.
+closed_at_exit: weakref.WeakSet[_Closable] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    for unfinished in list(closed_at_exit):
+        with contextlib.suppress(ValueError):  # a daemon thread is in it, and so keeps it from the interpreter too
+            unfinished.close()
 
 
 def whole_pass(node: Node, context: StreamContext) -> Items:
@@ -21,11 +39,12 @@ def ended_early(cause: str) -> Error:
 class StreamIterator:
     """Unlike a generator, it does not pass for exhausted once it has failed or been closed."""
 
-    __slots__ = ("_items", "_stopped_by")
+    __slots__ = ("__weakref__", "_items", "_stopped_by")
 
     def __init__(self, items: Items) -> None:
         self._items = items
         self._stopped_by = ""
+        closed_at_exit.add(self)
 
     def __iter__(self) -> "StreamIterator":
         return self

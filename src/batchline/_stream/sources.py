@@ -90,8 +90,6 @@ class IterableNode(Node):
             raise self._spent()
         self.was_read = True
         items = self._open(context)
-        # Decided now: `finally` may run while the interpreter is taking this module apart.
-        opened = items if items is not self.data and isinstance(items, Generator) else None
         try:
             if (item := next(items, END)) is END and again:
                 raise self._spent()
@@ -99,8 +97,8 @@ class IterableNode(Node):
                 yield item
                 item = next(items, END)
         finally:
-            if opened is not None:
-                opened.close()
+            if items is not self.data and isinstance(items, Generator):
+                items.close()
 
     def _open(self, context: StreamContext) -> Iterator[Sample]:
         data = self.data

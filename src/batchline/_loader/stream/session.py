@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from batchline._errors import LoaderTimeout
 from batchline._loader.producer import Loop
 from batchline._loader.stream.reader import RawBatch, StreamReader
-from batchline._stream.iterator import ended_early
+from batchline._stream.iterator import closed_at_exit, ended_early
 from batchline._stream.prefetch import ThreadPrefetcher
 from batchline._workers.protocol import Interrupted, WorkerConfig
 
@@ -30,6 +30,8 @@ class ReadSession:
         reader.context.runner.loop = loop
         self._batches = reader.batches()
         self.prefetcher = ThreadPrefetcher(self._batches) if threaded else None
+        if not threaded:
+            closed_at_exit.add(self)
 
     def take(self) -> RawBatch | None:
         """What the reader gives next, which a thread must have ready. `StopIteration` at its end."""
@@ -64,6 +66,7 @@ class ReadSession:
         elif self.taking.acquire(blocking=False):  # or else its reader closes it, on finding the pass dropped
             try:
                 self._batches.close()
+                self.failed = self.failed or "close()"
             finally:
                 self.taking.release()
         self.reader.context.runner.close()
