@@ -81,6 +81,13 @@ size_t halve(Integers edges, size_t low, size_t high) {
   return cut > low + 1 && middle - edges[cut - 1] < edges[cut] - middle ? cut - 1 : cut;
 }
 
+std::pair<uint64_t, uint64_t> sides(Integers edges, size_t low, size_t cut, size_t high) {
+  if (edges[low] < 0 || edges[cut] <= edges[low] || edges[high] <= edges[cut]) {
+    throw std::invalid_argument("edges must rise");
+  }
+  return {edges[cut] - edges[low], edges[high] - edges[cut]};
+}
+
 // Deals the positions that have reached parts [low, high) down a tree of forks. `places` says which those are.
 void descend(Integers edges, size_t low, size_t high, uint64_t key, Span<size_t> places, Span<int64_t> parts,
              Span<int64_t> turns) {
@@ -90,10 +97,7 @@ void descend(Integers edges, size_t low, size_t high, uint64_t key, Span<size_t>
     return;
   }
   const size_t cut = halve(edges, low, high);
-  if (edges[low] < 0 || edges[cut] <= edges[low] || edges[high] <= edges[cut]) {
-    throw std::invalid_argument("edges must rise");
-  }
-  const uint64_t left = uint64_t(edges[cut] - edges[low]), right = uint64_t(edges[high] - edges[cut]);
+  const auto [left, right] = sides(edges, low, cut, high);
   const Fork fork(std::min(left, right), left + right, mix(key, cut));
   size_t lefts = 0;
   for (size_t i = 0; i < places.size; ++i) {
@@ -106,6 +110,20 @@ void descend(Integers edges, size_t low, size_t high, uint64_t key, Span<size_t>
   }
   descend(edges, low, cut, key, {places.data, lefts}, parts, turns);
   descend(edges, cut, high, key, {places.data + lefts, places.size - lefts}, parts, turns);
+}
+
+// The same descent for the positions before `count`, of which only the number matters.
+void count_down(Integers edges, size_t low, size_t high, uint64_t key, uint64_t count, Span<int64_t> turns) {
+  if (high - low == 1) {
+    turns[low] = int64_t(count);
+    return;
+  }
+  const size_t cut = halve(edges, low, high);
+  const auto [left, right] = sides(edges, low, cut, high);
+  uint64_t before = count;
+  const bool goes_left = Fork(std::min(left, right), left + right, mix(key, cut)).deal(before) == (left <= right);
+  count_down(edges, low, cut, key, goes_left ? before : count - before, turns);
+  count_down(edges, cut, high, key, goes_left ? count - before : before, turns);
 }
 
 }  // namespace
@@ -138,6 +156,12 @@ void interleave(Integers edges, Integers positions, uint64_t key, Span<int64_t> 
   std::vector<size_t> places(positions.size);
   for (size_t i = 0; i < positions.size; ++i) places[i] = i, turns[i] = positions[i];
   descend(edges, 0, edges.size - 1, key, {places.data(), places.size()}, parts, turns);
+}
+
+// How many of the first `count` positions `interleave` gives to each part.
+void count_turns(Integers edges, uint64_t count, uint64_t key, Span<int64_t> turns) {
+  if (!turns.size || edges.size != turns.size + 1) throw std::invalid_argument("each part must have two edges");
+  count_down(edges, 0, turns.size, key, count, turns);
 }
 
 }  // namespace bl

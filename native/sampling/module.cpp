@@ -94,4 +94,10 @@ NB_MODULE(sampling, m) {
         bl::interleave(span(edges), span(positions), key, span(parts), span(turns));
       },
       "edges"_a, "positions"_a, "key"_a, "parts"_a.noconvert(), "turns"_a.noconvert());
+  m.def(
+      "count_turns",
+      [](Integers edges, uint64_t count, uint64_t key, Vector<int64_t> turns) {
+        bl::count_turns(span(edges), count, key, span(turns));
+      },
+      "edges"_a, "count"_a, "key"_a, "turns"_a.noconvert());
 }

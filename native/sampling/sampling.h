@@ -27,5 +27,6 @@ void finish_race(Reals weights, uint64_t key, Span<uint64_t> entries);
 // groups.cpp
 void shuffle_within(Integers groups, Integers offsets, Integers sizes, uint64_t key, Span<int64_t> out);
 void interleave(Integers edges, Integers positions, uint64_t key, Span<int64_t> parts, Span<int64_t> turns);
+void count_turns(Integers edges, uint64_t count, uint64_t key, Span<int64_t> turns);
 
 }  // namespace bl

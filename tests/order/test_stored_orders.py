@@ -59,7 +59,7 @@ def describe(name):
     found = {"fingerprint": sampler.fingerprint(), "length": len(sampler)}
     found["start"] = order[: 1 if hasattr(sampler, "batches_at") else 8]
     found["sha256"] = hashlib.sha256(json.dumps(order).encode()).hexdigest()
-    if hasattr(sampler, "_spares"):
+    if isinstance(sampler, bl.ShardSampler):
         found["spares"] = sampler._replacements(np.arange(3), SEED, 2).tolist()
     if hasattr(sampler, "state_dict") and len(sampler.scores) < 10:
         found["state"] = sampler.state_dict()

@@ -109,7 +109,7 @@ class IndexedProducer(SavingProducer):
     def save(self, position: Position) -> SavedState:
         plan = self.plan
         extra = plan.sampler.state() if position.checkpoint is None else copy.deepcopy(position.checkpoint)
-        return SavedState(position, _order(plan), extra)
+        return SavedState(position, _order(plan, position), extra)
 
     def restore(self, state: SavedState) -> Position:
         plan = self._plan_for(state)
@@ -122,7 +122,8 @@ class IndexedProducer(SavingProducer):
     def _plan_for(self, state: SavedState) -> Plan:
         plan = self._make_plan(self.plan.length, self._ranks(), state.order.get("sampler"))
         sampler, offset = plan.sampler, state.position.offset
-        check_order(state.order, _order(plan))
+        sampler.hooks._check_stages(state.order, state.position.epoch, offset)
+        check_order(state.order, _order(plan, state.position))
         if sampler.random_access and offset > (total := sampler.length() or 0):
             raise StateError(f"the state is at position {offset}, but an epoch has {total}")
         if (state.extra is None) != (sampler.stateful is None):
@@ -233,8 +234,10 @@ class IndexedProducer(SavingProducer):
             self.job.enter_epoch(before)
 
 
-def _order(plan: Plan) -> StateDict:
+def _order(plan: Plan, position: Position) -> StateDict:
     order = {"length": plan.length, "sampler": brief(plan.sampler.fingerprint())}
+    if stages := plan.sampler.hooks._begun_stages(position.epoch, position.offset):
+        order["stages"] = stages
     shares = plan.own_share[1] if plan.own_share[1] > 1 else plan.sampler.replicas()
     return order if shares == 1 else {**order, "presplit": shares}
 

@@ -70,22 +70,41 @@ class Proportional:
         return indices
 
 
-class Blend:
-    """Groups that lie end to end, taken in turns so that every stretch of positions has each at its share."""
+class Turns:
+    """Groups take turns, so that every stretch of positions has each at its share."""
 
-    def __init__(self, sizes: Indices, shares: Indices) -> None:
-        self._sizes, self._starts, self._shares = sizes, starts_of("sizes", sizes), shares
+    def __init__(self, shares: Indices) -> None:
+        self._shares = shares
         self._trees = Recent[tuple[Indices, Indices]]()
 
-    def at(self, positions: Indices, seed: int) -> Indices:
+    def at(self, positions: Indices, seed: int) -> tuple[Indices, Indices]:
+        """Each position's group, and how many turns that group has had before."""
         leaves, edges = self._trees.get(seed, self._tree)
         reached, turns = np.empty_like(positions), np.empty_like(positions)
         sampling.interleave(edges, positions, key_for(seed, b"turns"), reached, turns)
-        groups = leaves[reached]
-        return self._starts[groups] + shuffle_within(groups, turns, self._sizes[groups], key_for(seed, b"members"))
+        return leaves[reached], turns
+
+    def before(self, position: int, seed: int) -> Indices:
+        """How many turns each group has had before a position."""
+        leaves, edges = self._trees.get(seed, self._tree)
+        found, turns = np.empty_like(leaves), np.zeros_like(self._shares)
+        sampling.count_turns(edges, position, key_for(seed, b"turns"), found)
+        turns[leaves] = found
+        return turns
 
     def _tree(self, seed: int) -> tuple[Indices, Indices]:
         # Neighbouring leaves seldom meet in a small batch, so each epoch has other neighbours.
         leaves = np.flatnonzero(self._shares)
         leaves = leaves[shuffled(len(leaves), key_for(seed, b"leaves"))]
         return leaves, np.concatenate([[0], np.cumsum(self._shares[leaves])])
+
+
+class Blend:
+    """Groups that lie end to end, taken in turns, each in a shuffled order of its own."""
+
+    def __init__(self, sizes: Indices, shares: Indices) -> None:
+        self._sizes, self._starts, self._turns = sizes, starts_of("sizes", sizes), Turns(shares)
+
+    def at(self, positions: Indices, seed: int) -> Indices:
+        groups, turns = self._turns.at(positions, seed)
+        return self._starts[groups] + shuffle_within(groups, turns, self._sizes[groups], key_for(seed, b"members"))

@@ -11,7 +11,7 @@ Besides its two methods a sampler may have these:
 from collections.abc import Mapping, Sequence
 from typing import Protocol, Self, TypeAlias, runtime_checkable
 
-from batchline._types import Indices
+from batchline._types import Indices, StateDict
 
 Fingerprint: TypeAlias = Mapping[str, object]
 
@@ -55,3 +55,10 @@ class SamplerHooks:
     def _swap_epoch(self, epoch: int) -> int | None:
         """Where it matters that an epoch has begun: set it, and return the one before, so that this can be undone."""
         return None
+
+    def _begun_stages(self, epoch: int, position: int) -> dict[str, str]:
+        """For a state: a digest of each stage but the first that has begun there, by its starting position."""
+        return {}
+
+    def _check_stages(self, saved: StateDict, epoch: int, position: int) -> None:
+        """Name the stage in which a state's order differs from this one, if it is a stage that does."""

@@ -16,9 +16,10 @@ from numpy.typing import ArrayLike
 from batchline._collate.merge import merge
 from batchline._errors import integer
 from batchline._native.core import mix, permute
+from batchline._order.protocol import Fingerprint, Sampler
 from batchline._sources.adapt import as_dataset
 from batchline._sources.dataset import BuiltinDataset, Dataset, as_source, is_indexed
-from batchline._sources.layout import ChunkLayout, ConcatLayout, SubsetLayout, Unchunked, split_by_part
+from batchline._sources.layout import ChunkLayout, ConcatLayout, SubsetLayout, Unchunked, shuffler, split_by_part
 from batchline._sources.protocol import NativeBatch, ReadBatch, ReadSamples, Source, describe_index
 from batchline._types import Batch, Indices, Sample
 
@@ -64,6 +65,10 @@ class Subset(BuiltinDataset):
     @property
     def __getitems__(self) -> ReadSamples | None:
         return self._as_source().read_samples
+
+    def describe(self, index: int) -> str:
+        """A sample's index in the whole dataset, and where it is stored if that is known."""
+        return self._as_source().describe(index)
 
     def _as_source(self) -> Source:
         return _SubsetSource(self)
@@ -124,6 +129,13 @@ class Concat(BuiltinDataset):
     @property
     def __getitems__(self) -> ReadSamples | None:
         return self._as_source().read_samples
+
+    def describe(self, index: int) -> str:
+        """A sample's part and its index there, and where it is stored if that is known."""
+        return self._as_source().describe(index)
+
+    def _shuffler(self, part: int, saved: Fingerprint | None) -> Sampler:
+        return shuffler(as_source(self.datasets[part]).layout(), self.sizes[part], saved)
 
     def _as_source(self) -> Source:
         return _ConcatSource(list(map(as_source, self.datasets)), self._starts)
