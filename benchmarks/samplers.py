@@ -8,7 +8,7 @@ others     Set-up and one epoch of indices, asked for about 32,768 at a time. On
 simulated  A fresh process builds a `ShardSampler` and a loader, and asks for one rank's first indices. Memory is the
            growth of its peak resident size. No shard exists, and none is needed for planning.
 mixing     1,280,000 samples in 1,000 equal classes, sorted by class and cut into shards. webdataset's order comes from
-           its own `shuffle(1000)` stage, over shuffled shards that are dealt to the ranks, one reader on each. The
+           its own `shuffle(1000)` stage, over shuffled shards that are split over the ranks, one reader on each. The
            figure is the mean number of distinct classes in the first 100 global batches.
 
 Other memory figures are the peak that `tracemalloc` sees during set-up and the first batch, beyond the input.

@@ -94,7 +94,7 @@ def test_keys_need_not_be_integers():
     assert [len(batch) for batch in bl.DataLoader(DATA, None, sampler=rows)] == [2, 2, 1]
 
 
-def test_on_several_ranks_a_foreign_sampler_needs_presplit():
+def test_on_several_ranks_an_iterable_sampler_needs_presplit():
     def rank_one(**arguments):
         return bl.DataLoader(DATA, 2, rank=1, world_size=2, **arguments)
 

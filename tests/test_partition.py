@@ -15,11 +15,14 @@ PAIRS = list(itertools.product(range(1, 6), repeat=2))
 
 def steps_from(start, total, size, ranks, **options):
     """For each step: every rank's positions, and the position after it."""
-    deals = [RankPartition(size, rank, ranks, **options) for rank in range(ranks)]
+    partitions = [RankPartition(size, rank, ranks, **options) for rank in range(ranks)]
     steps = []
-    while deals[0].runs(start, total):
+    while partitions[0].runs(start, total):
         steps.append(
-            ([list(partition.share(start, total)) for partition in deals], start := deals[0].after(start, total))
+            (
+                [list(partition.share(start, total)) for partition in partitions],
+                start := partitions[0].after(start, total),
+            )
         )
     return steps
 

@@ -25,7 +25,7 @@ class Wordy(Backwards):
         return {"kind": "wordy", "table": list(range(200))}
 
 
-class Foreign:
+class Foreign:  # the stored states have this name
     def __len__(self):
         return 12
 

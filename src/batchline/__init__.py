@@ -80,6 +80,7 @@ __all__ = [
 ]
 
 # A module is imported when one of its names is first used, so a program pays only for what it needs.
+# lazy_loader does the same, but its own imports take 4 ms or more, and all of this file takes 0.7.
 _HOMES = {
     "_collate.default": ["collate"],
     "_collate.pad": ["Pad", "Padded"],

@@ -235,21 +235,25 @@ def test_a_stream_with_no_length_resumes_at_an_epochs_end_on_one_rank(request):
     check_resumes(request, unsized, {})
 
 
-def test_a_resume_that_cannot_be_exact_gets_a_warning_on_one_rank(request):
+def test_a_resume_that_cannot_be_exact_gets_a_warning_on_one_rank():
+    def check_warns(pattern, *arguments):
+        with pytest.raises(RuntimeWarning, match=pattern):
+            fit(*arguments)
+
     def saved(name, loader):
         fit(loader, callbacks=[ModelCheckpoint(name, "{step}", save_top_k=-1, every_n_train_steps=1)], max_steps=2)
         return f"{name}/step=2.ckpt"
 
-    with pytest.warns(RuntimeWarning, match=r"misses one batch.*with_epoch"):
-        fit(unsized(), saved("unsized", unsized()))
-    with pytest.warns(RuntimeWarning, match="resumes at batch 1 of its epoch, but Lightning counts 2"):
-        fit(ours_in_batches_of(2), saved("resized", ours_in_batches_of(1)))
-    with pytest.warns(RuntimeWarning, match="has no state for this loader"):
-        fit(ours(), saved("stock", torch.utils.data.DataLoader(Noisy(), 2)))
+    check_warns(r"misses one batch.*with_epoch", unsized(), saved("unsized", unsized()))
+    check_warns(
+        "resumes at batch 1 of its epoch, but Lightning counts 2",
+        ours_in_batches_of(2),
+        saved("resized", ours_in_batches_of(1)),
+    )
+    check_warns("has no state for this loader", ours(), saved("stock", torch.utils.data.DataLoader(Noisy(), 2)))
     by_hand = ours()
     by_hand.load_state_dict({**by_hand.state_dict(), "epoch": 2})
-    with pytest.warns(RuntimeWarning, match="pass ckpt_path="):
-        fit(by_hand)
+    check_warns("pass ckpt_path=", by_hand)
 
 
 @pytest.mark.parametrize("seed", [5, None])

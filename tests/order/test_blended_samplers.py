@@ -1,4 +1,4 @@
-"""StratifiedSampler and MixSampler, which deal turns in the same way."""
+"""StratifiedSampler and MixSampler, which share out positions in the same way."""
 
 import math
 

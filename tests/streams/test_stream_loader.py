@@ -23,7 +23,12 @@ def noisy(sample):
     return sample, random.random(), bl.rng().random()
 
 
-CREWS = [{}, {"num_workers": 1, "prefetch_factor": 1}, {"num_workers": 3, "persistent_workers": True}, {"timeout": 60}]
+WORKERS = [
+    {},
+    {"num_workers": 1, "prefetch_factor": 1},
+    {"num_workers": 3, "persistent_workers": True},
+    {"timeout": 60},
+]
 STREAMS = {
     "iterable": lambda: Drawing(11),
     "async": lambda: Awaited(range(11)),
@@ -51,8 +56,8 @@ def test_the_same_batches_for_any_workers_and_after_any_resume(make):
 
     batches, states = record(loader())
     assert len(batches) == 8 and not same(batches[:4], batches[4:])
-    for crew in CREWS[1:]:
-        assert same(record(loader(**crew)), (batches, states)), crew
+    for workers in WORKERS[1:]:
+        assert same(record(loader(**workers)), (batches, states)), workers
     for done, state in states:
         resumed = loader(seed=None)
         resumed.load_state_dict(state)
@@ -133,10 +138,10 @@ def test_the_consumers_generators_are_not_disturbed():
     random.seed(3)
     np.random.seed(3)
     expected = [(random.random(), np.random.rand()) for _ in range(4)]
-    for crew in CREWS:
+    for workers in WORKERS:
         random.seed(3)
         np.random.seed(3)
-        with bl.DataLoader(Drawing(8), 2, transform=noisy, **crew) as loader:
+        with bl.DataLoader(Drawing(8), 2, transform=noisy, **workers) as loader:
             assert [(random.random(), np.random.rand()) for _ in loader] == expected
 
 
@@ -149,9 +154,9 @@ def arrays(n):
     return ({"x": np.array([i])} for i in range(n))
 
 
-@pytest.mark.parametrize("crew", [*CREWS, {"num_workers": 2, "backend": "threads"}], ids=str)
-def test_a_peek_loses_nothing_and_transforms_nothing_twice(crew):
-    with bl.DataLoader(arrays(20), 2, transform=add_one_in_place, **crew) as loader:
+@pytest.mark.parametrize("workers", [*WORKERS, {"num_workers": 2, "backend": "threads"}], ids=str)
+def test_a_peek_loses_nothing_and_transforms_nothing_twice(workers):
+    with bl.DataLoader(arrays(20), 2, transform=add_one_in_place, **workers) as loader:
         for _ in range(2):
             assert flat([next(iter(loader))["x"]]) == [1, 2]
             loader.set_epoch(0)
@@ -244,9 +249,9 @@ def failing(n):
     raise OSError("the line went dead")
 
 
-@pytest.mark.parametrize("crew", CREWS, ids=str)
-def test_a_streams_error_comes_at_its_turn_and_is_never_the_end(crew):
-    batches, seen = iter(bl.DataLoader(failing(7), 2, on_error="skip", **crew)), []
+@pytest.mark.parametrize("workers", WORKERS, ids=str)
+def test_a_streams_error_comes_at_its_turn_and_is_never_the_end(workers):
+    batches, seen = iter(bl.DataLoader(failing(7), 2, on_error="skip", **workers)), []
     with pytest.raises(OSError, match="went dead"):
         seen.extend(batches)
     assert flat(seen) == list(range(6))

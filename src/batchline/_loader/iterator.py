@@ -9,6 +9,7 @@ from time import perf_counter
 
 from batchline._context.bad_samples import log_bad_sample
 from batchline._errors import EmptyError, Error
+from batchline._loader.lightning import in_training_loop
 from batchline._loader.options import ErrorPolicy, Placement, settled
 from batchline._loader.position import EpochTracker, IteratorState
 from batchline._loader.producer import BatchProducer, Loop, Result
@@ -82,7 +83,10 @@ class EpochIterator:
             context = self._context
             context.ranks()
             self._staging = None if context.staging is None else context.staging()
+            resumed = context.tracker.loaded is not None
             self._state = context.tracker.begin()
+            if resumed and in_training_loop():
+                self._state.first = False  # one last batch of an epoch is no peek
         return self._state
 
     def start(self, state: IteratorState, loop: Loop = None) -> Iterator[Result]:

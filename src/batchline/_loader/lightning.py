@@ -40,6 +40,10 @@ def callers(function: str) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def in_training_loop() -> bool:
+    return any(callers("_TrainingEpochLoop.advance"))
+
+
 def follow_lightning(loader: _Loader, loaded: StateDict | None) -> None:
     """Called by `iter(loader)`, with the state that was loaded since the last call."""
     with _private_names():

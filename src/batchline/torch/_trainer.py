@@ -131,7 +131,14 @@ class TrainerMixin(_Base):
         if (transform := as_transform(cast(Spec, self._loader_options.get("transform")))) is not None:
             samples = as_dataset(dataset)
             dataset = (_Transformed if is_indexed(samples) else _TransformedStream)(samples, transform)
-        return super()._get_dataloader(dataset, description, *rest, **options)
+        collator: Transform = self.data_collator
+        self.data_collator: Transform = (
+            as_transform([collator, to_tensor]) or collator
+        )  # Accelerate splits only tensors
+        try:
+            return super()._get_dataloader(dataset, description, *rest, **options)
+        finally:
+            self.data_collator = collator
 
     def _prepare_input(self, data: Batch) -> Batch:
         return super()._prepare_input(to_tensor(data))  # so that one collator also serves Trainer's evaluation
