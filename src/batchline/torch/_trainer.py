@@ -5,6 +5,7 @@ import math
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
@@ -12,6 +13,7 @@ from torch.utils import data
 
 from batchline._collate.fieldwise import Spec
 from batchline._collate.tensors import to_tensor
+from batchline._collate.tree import map_leaves
 from batchline._context.running import keyed
 from batchline._context.user_code import length_of
 from batchline._errors import StateError
@@ -131,10 +133,8 @@ class TrainerMixin(_Base):
         if (transform := as_transform(cast(Spec, self._loader_options.get("transform")))) is not None:
             samples = as_dataset(dataset)
             dataset = (_Transformed if is_indexed(samples) else _TransformedStream)(samples, transform)
-        collator: Transform = self.data_collator
-        self.data_collator: Transform = (
-            as_transform([collator, to_tensor]) or collator
-        )  # Accelerate splits only tensors
+        collator: Transform = self.data_collator  # Accelerate splits only tensors over the ranks
+        self.data_collator: Transform = as_transform([collator, partial(map_leaves, to_tensor)]) or collator
         try:
             return super()._get_dataloader(dataset, description, *rest, **options)
         finally:
