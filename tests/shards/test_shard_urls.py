@@ -209,7 +209,16 @@ def test_a_url_in_the_wrong_place_is_named_without_its_secrets(use):
     assert "SECRET" not in str(caught.value)
 
 
-@pytest.mark.parametrize("use", [bl.BatchFiles, bl.ImageFolder, lambda url: bl.Tokens(url, 4)])
+@pytest.mark.parametrize(
+    "use", [bl.BatchFiles, bl.ImageFolder, lambda url: bl.Tokens(url, 4), lambda url: bl.Shards("d", cache_dir=url)]
+)
 def test_a_url_where_only_a_path_works_names_the_cure(use):
-    with pytest.raises(FileNotFoundError, match="download or mount it, and give its path"):
+    with pytest.raises(FileNotFoundError, match="download.*or mount"):
         use("s3://box/data")
+    with pytest.raises(FileNotFoundError, match=r"download.*or mount.*s3://box/data"):
+        use(Path("s3://box/data"))
+
+
+def test_a_writer_does_not_take_a_url_in_a_path_for_a_folder():
+    with pytest.raises(ValueError, match=r"must be a local path.*s3://box/a-%d.tar"):
+        bl.ShardWriter(Path("s3://box/a-%d.tar"))

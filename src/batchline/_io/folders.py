@@ -6,11 +6,13 @@ import os
 import stat
 import tempfile
 
+from batchline._io.locations import local_only
+
 
 def cache_root(given: "str | os.PathLike[str] | None") -> str:
     """`given`, else $BATCHLINE_CACHE, else the user's cache folder, or a temporary one if that cannot be written."""
     if named := given or os.environ.get("BATCHLINE_CACHE"):
-        return os.path.abspath(os.path.expanduser(named))
+        return os.path.abspath(local_only(named))
     usual = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "batchline")
     with contextlib.suppress(OSError):
         os.makedirs(usual, 0o700, exist_ok=True)

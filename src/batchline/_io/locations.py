@@ -11,6 +11,7 @@ _AZURE = ("az", "azure", "abfs", "abfss")
 _STORES = ("s3", "s3a", "gs", "hf", *_AZURE)
 _HUB = re.compile(r"(?is)hf://datasets/([\w.-]+/[\w.-]+)(?:@(refs/(?:convert|pr)/[^/]+|[^/]+))?(?:/(.*))?")
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
+URL_AS_PATH = re.compile(r"(https?|s3|gs|az|hf):/[^/]")  # pathlib drops one of the slashes
 _URL = re.compile(r"""([A-Za-z][A-Za-z0-9+.-]{0,15}://)(?:([^/?\s]*)@)?([^?\s]*)(?:\?[^\s'"]*)?""")
 # Also one that holds a / or ?, as keys in base 64 do. Digits alone after the colon are a port.
 _LOGIN = re.compile(r"""(?<=://)[^/?\s:@\[]*:(?!\d*[/?#])[^\s@'"]*@""")
@@ -94,7 +95,9 @@ def environment_prefix(url: str) -> str:
 
 def local_only(given: "str | bytes | os.PathLike[str]") -> str:
     """A path with its `~` expanded, for the sources that take no URL."""
-    if scheme(path := os.fsdecode(given)):
+    if URL_AS_PATH.match(path := os.fsdecode(given)) and not os.path.exists(path):
+        path = path.replace(":/", "://", 1)
+    if scheme(path):
         cure = "give its path without file://" if scheme(path) == "file" else "download or mount it, and give its path"
         text = f"Only a local path works here: {cure} (Shards, Stream.shards and Table read URLs)"
         raise FileNotFoundError(errno.ENOENT, text, redact(path))

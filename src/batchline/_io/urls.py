@@ -13,6 +13,7 @@ from typing import NamedTuple, TypeAlias
 from batchline._errors import EmptyError
 from batchline._io.braces import expand_braces
 from batchline._io.locations import (
+    URL_AS_PATH,
     check_url,
     environment_prefix,
     is_hub,
@@ -33,7 +34,6 @@ Urls: TypeAlias = "str | os.PathLike[str] | Iterable[str | os.PathLike[str]]"
 
 COMPRESSED_SUFFIXES = (".tgz", ".tbz", ".tbz2", ".txz", ".tzst", ".gz", ".bz2", ".xz", ".zst", ".zstd")
 TAR_NAME = re.compile(r"\.(tar(\.(gz|bz2|xz|zstd?))?|tgz|tbz2?|txz|tzst)$", re.IGNORECASE)
-_URL_AS_PATH = re.compile(r"(https?|s3|gs|az):/[^/]")
 _SEPARATOR = re.compile(r"::(?![0-9a-fA-F:.]*\])")  # but not within an IPv6 address
 
 
@@ -127,7 +127,7 @@ def _patterns(urls: Urls) -> Iterator[str]:
             raise TypeError(f"each of urls must be a path or a URL, not {type(item).__name__}")
         text = os.fsdecode(item)
         if not isinstance(item, str):
-            if mangled := _URL_AS_PATH.match(text):
+            if mangled := URL_AS_PATH.match(text):
                 raise ValueError(f"give a {mangled[1]}:// URL as text: a Path has dropped one of its slashes")
             text = _as_path(text)
         for pattern in _SEPARATOR.split(text) if "::" in text and not _exists(text) else [text]:

@@ -16,7 +16,7 @@ from typing import BinaryIO, Self
 from batchline._errors import integer, require
 from batchline._formats.encoders import encode_field, gzip_writer
 from batchline._io.atomic import TempFile, new_file, remove_abandoned
-from batchline._io.locations import redact
+from batchline._io.locations import URL_AS_PATH, redact
 from batchline._types import Sample
 
 SHARD_PATTERN = re.compile(r"((?:[^%]|%%)*)%0?\d{0,2}d((?:[^%/]|%%)*)")
@@ -42,7 +42,8 @@ class ShardWriter:
     def __init__(
         self, pattern: "str | os.PathLike[str]", *, max_count: int = 100_000, max_bytes: int | float = 10**9
     ) -> None:
-        pattern = os.fsdecode(pattern)
+        if URL_AS_PATH.match(pattern := os.fsdecode(pattern)):
+            pattern = pattern.replace(":/", "://", 1)
         if not (parts := SHARD_PATTERN.fullmatch(pattern)) or "://" in pattern or pattern.startswith("pipe:"):
             raise ValueError(
                 f'pattern must be a local path whose file name has one number, as "x-%06d.tar": {redact(pattern)}'
