@@ -125,8 +125,8 @@ def fuzz_npy(rng, folder):
     """What is accepted must be what NumPy reads, sample by sample and through the native batch path."""
     from batchline._formats.arrays import encode_npy
     from batchline._formats.codecs import Decoder
+    from batchline._formats.tar.format import read_columns
     from batchline._native.tar import Reader, build_index
-    from batchline._sources.shard_batch import read_columns
 
     good = encode_npy(random_array(rng))
     fields = rng.sample([good, bytes(mutate(rng, good))], 2)

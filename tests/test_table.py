@@ -229,11 +229,12 @@ def test_files_in_subfolders_are_not_passed_over_in_silence(tmp_path):
 
 
 def test_files_of_another_table_format_are_not_passed_over_in_silence(tmp_path):
-    (tmp_path / "a.jsonl").write_text("{}")
-    with pytest.raises(bl.EmptyError, match=r"convert files such as a\.jsonl"):
+    (tmp_path / "b.orc").touch()
+    with pytest.raises(bl.EmptyError, match=r"convert files such as b\.orc"):
         bl.Table(tmp_path)
+    (tmp_path / "b.orc").rename(tmp_path / "a.jsonl")
     parquet.write_table(SMALL, tmp_path / "t.parquet")
-    with pytest.warns(UserWarning, match=r"a\.jsonl, are not Parquet.*give a glob"):
+    with pytest.warns(UserWarning, match=r"a\.jsonl, are in another format.*give a glob"):
         assert len(bl.Table(tmp_path)) == 3
 
 
@@ -427,8 +428,3 @@ def test_a_table_with_gaps_and_categories_trains_a_model_without_pandas(tmp_path
         optimizer.step()
     found = model(torch.from_numpy(table.column("x")[valid.indices])).argmax(1)
     assert found.tolist() == labels[valid.indices].tolist()
-
-
-def test_a_url_is_refused_with_the_cure():
-    with pytest.raises(FileNotFoundError, match=r"download the files.*127\.0\.0\.1"):
-        bl.Table("http://127.0.0.1:1/t.csv")

@@ -205,9 +205,9 @@ def test_long_indexing_shows_progress(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(parallel, "_PATIENCE_SECONDS", 600)
     bl.Shards(paths)
     assert not capsys.readouterr().err
-    shown, make_bar = threading.Event(), parallel._bar
+    shown, make_bar = threading.Event(), parallel.progress_bar
     monkeypatch.setattr(parallel, "_PATIENCE_SECONDS", 0.01)
-    monkeypatch.setattr(parallel, "_bar", lambda *arguments: shown.set() or make_bar(*arguments))
+    monkeypatch.setattr(parallel, "progress_bar", lambda *arguments: shown.set() or make_bar(*arguments))
     scan = Tar.scan
     monkeypatch.setattr(Tar, "scan", lambda *arguments: shown.wait(60) and scan(*arguments))
     bl.Shards(paths, cache_dir=tmp_path / "other")

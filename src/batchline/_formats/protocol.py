@@ -11,10 +11,15 @@ from batchline._io.cache import EntryWriter
 from batchline._io.file import File
 from batchline._io.index_file import IndexFile
 from batchline._native.tar import Unreadable as Unreadable
-from batchline._types import Indices, Sample
+from batchline._types import Batch, Indices, Sample
 
-# A batch, field by field: a finished array, or values that are still to be collated.
-Field: TypeAlias = np.ndarray | list[Sample]
+
+class Collated(NamedTuple):
+    batch: Batch
+
+
+# A batch, field by field: a finished array, any other finished field, or values that are still to be collated.
+Field: TypeAlias = np.ndarray | Collated | list[Sample]
 Fields: TypeAlias = dict[Hashable, Field] | tuple[Field, ...]
 
 
@@ -25,6 +30,7 @@ class Span(NamedTuple):
     start: int = 0
     stop: int = -1
     size: int = 0  # roughly its bytes once decoded, which decide a shuffle's lanes; 0 if it is copied, not decoded
+    mark: int = 0  # for the format's own use
 
 
 @dataclass
@@ -32,7 +38,7 @@ class Scan:
     spans: list[Span]
     header: str = ""  # what must be known of every file before any is read, such as its columns
     index: bytes = b""  # whatever else reading will need
-    in_place: bool = False  # the file is one chunk, and is read as it lies
+    in_place: bool = False  # the file is read as it lies
 
 
 @dataclass
@@ -54,6 +60,8 @@ class StoredChunk:
     status: os.stat_result
     index: IndexFile
     cached: bool
+    span: Span
+    first: int
 
 
 class Chunk(Protocol):

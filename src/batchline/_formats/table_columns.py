@@ -1,7 +1,7 @@
 """From Arrow columns to the forms that rows are read from: NumPy arrays where every row has one shape."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -33,6 +33,17 @@ class Objects:
             except (pa.ArrowNotImplementedError, pa.ArrowInvalid, pa.ArrowCapacityError):
                 pass
         return [self.array[row].as_py() for row in rows.tolist()]
+
+
+class Encoded(Objects):
+    """Bytes that stand for objects, which are made as the rows are read."""
+
+    def __init__(self, array: Values, decoder: Callable[[bytes], Sample]) -> None:
+        super().__init__(array)
+        self._decoder = decoder
+
+    def values(self, rows: Indices) -> list[Sample]:
+        return list(map(self._decoder, super().values(rows)))
 
 
 class Ragged:

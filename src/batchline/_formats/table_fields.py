@@ -2,7 +2,8 @@
 
 import difflib
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +14,9 @@ from batchline._formats import table_types as types
 from batchline._formats.table_columns import Column, convert, stack
 from batchline._formats.table_types import Place, Values
 
+T = TypeVar("T")
 Categories = Mapping[Hashable, pa.Array]  # by key, the sorted values that the codes stand for
+Keys = Mapping[Hashable, str | list[str]]
 
 
 class Fields:
@@ -31,7 +34,11 @@ class Fields:
 
         keys = self._keys or {key: str(key) for key in given}
         _check_known("dtypes", given, keys)
-        self.wanted = None if self._keys is None else list(dict.fromkeys(n for v in keys.values() for n in _listed(v)))
+        self.typed = {name for key in given for name in listed(keys[key])}
+        stacks = any(isinstance(names, list) for names in keys.values())
+        self.converts = bool(given) or stacks or nulls is not None
+        self.settings = repr((self._keys, self._dtypes, self.categorical, self._fills, self._fill))
+        self.wanted = None if self._keys is None else list(dict.fromkeys(n for v in keys.values() for n in listed(v)))
         self.numbers: set[str] = set()  # columns that must be read as numbers where a file has only text
         self.texts: set[str] = set()  # and those that must not
         for key, names in keys.items():
@@ -39,7 +46,7 @@ class Fields:
             if isinstance(names, list) and (text or key in self.categorical):
                 raise ValueError(f"{key!r} is stacked, so its type in dtypes must be numeric, not {given[key]!r}")
             if isinstance(names, list) or key in self._dtypes:
-                (self.texts if text else self.numbers).update(_listed(names))
+                (self.texts if text else self.numbers).update(listed(names))
 
     def fill(self, name: str) -> object:
         """What takes the place of a column's nulls, or None."""
@@ -56,7 +63,7 @@ class Fields:
                 raise ValueError(f"{where} has no column {_unknown(name, available)}")
         return names
 
-    def keys(self, names: list[str]) -> Mapping[Hashable, str | list[str]]:
+    def keys(self, names: list[str]) -> Keys:
         """A sample's keys, each with its column or the columns to stack, in a table of these chosen columns."""
         if not names:
             raise ValueError("the table has no columns")
@@ -74,16 +81,28 @@ class Fields:
                 if name not in table.column_names:
                     _check_known("dtypes", [key], table.column_names)
                 parts.append(pc.unique(self._labels(table, name)).drop_null())
-        typed = {key: [part for part in parts if len(part)] or parts[:1] for key, parts in found.items()}
-        return {key: pc.unique(pa.chunked_array(parts)).sort() for key, parts in typed.items()}
+        return {key: join_categories(parts) for key, parts in found.items()}
+
+    def decoders(self, schema: pa.Schema, find: Callable[[pa.Field], T | None]) -> dict[Hashable, T]:
+        """By key, the decoders that `find` has for the chosen columns."""
+        found = {column.name: decoder for column in schema if (decoder := find(column))}
+        if odd := found.keys() & (self.typed | self.numbers):
+            raise ValueError(
+                f"column {min(odd)!r} holds encoded objects, so it cannot be stacked or have a type in dtypes"
+            )
+        return {
+            key: found[name] for key, name in self.keys(schema.names).items() if isinstance(name, str) and name in found
+        }
 
     def category_column(self, key: Hashable) -> str:
         return str(self._keys[key] if self._keys else key)
 
-    def convert(self, table: pa.Table, place: Place, categories: Categories) -> dict[Hashable, Column]:
-        """The sample's fields, from the chosen columns of some or all of the rows."""
+    def convert(
+        self, table: pa.Table, place: Place, categories: Categories, keys: Keys | None = None
+    ) -> dict[Hashable, Column]:
+        """The sample's fields, or those in `keys`, from the chosen columns of some or all of the rows."""
         columns: dict[Hashable, Column] = {}
-        for key, names in self.keys(table.column_names).items():
+        for key, names in (self.keys(table.column_names) if keys is None else keys).items():
             dtype = self._dtypes.get(key)
             if isinstance(names, list):
                 columns[key] = stack(table, names, place, [self.fill(name) for name in names], dtype)
@@ -119,6 +138,10 @@ class Fields:
         return array
 
 
+def join_categories(parts: list[pa.Array]) -> pa.Array:
+    return pc.unique(pa.chunked_array([part for part in parts if len(part)] or parts[:1])).sort()
+
+
 def _keys(columns: object) -> dict[Hashable, str | list[str]]:
     if not isinstance(columns, Mapping):
         return {name: name for name in _names([columns] if isinstance(columns, str) else columns)}
@@ -142,7 +165,7 @@ def _names(given: object) -> list[str]:
     return [str(name) for name in names]
 
 
-def _listed(names: str | list[str]) -> list[str]:
+def listed(names: str | list[str]) -> list[str]:
     return [names] if isinstance(names, str) else names
 
 

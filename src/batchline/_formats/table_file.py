@@ -1,53 +1,50 @@
 """From files and data frames to one Arrow table."""
 
-import contextlib
 import functools
-import os
-import stat
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
 from batchline._errors import EmptyError, FormatError
+from batchline._formats.arrow_messages import STREAM_START
 from batchline._formats.csv.file import read_cells
 from batchline._formats.csv.options import CsvOptions
 from batchline._formats.csv.values import Cells
 from batchline._formats.table_fields import Fields
-from batchline._formats.table_paths import ARROW, PARQUET, TablePath, find_tables
+from batchline._formats.table_format import read_as
+from batchline._formats.table_paths import TablePath
 from batchline._formats.table_types import plain
+from batchline._io.reading import open_stream
+from batchline._io.storage_options import Options
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_STREAM_START = b"\xff\xff\xff\xff"
-_STREAM_END = _STREAM_START + bytes(4)
+_STREAM_END = STREAM_START + bytes(4)
 
 RowCounts = Sequence[tuple[str, int]]  # each file's name, and its number of rows
 
 
-def read_table(source: object, fields: Fields, options: CsvOptions) -> tuple[pa.Table, RowCounts]:
-    """The chosen columns, and the files that the rows came from."""
-    if not isinstance(source, str | os.PathLike | list | tuple):
-        _refuse_options(options)
-        return _from_memory(source, fields), []
-    files = find_tables(source, fields)
-    kinds = [_kind(file.path) for file in files]
-    csv_files = [file for file, kind in zip(files, kinds, strict=True) if kind == "CSV"]
+def read_files(
+    files: list[TablePath], fields: Fields, options: CsvOptions, storage: Options
+) -> tuple[pa.Table, RowCounts]:
+    """The chosen columns of CSV files and local Parquet and Arrow files, and how many rows each gave."""
+    csv_files = [file for file in files if file.format == "csv"]
     if not csv_files:
-        _refuse_options(options)
-    csv_tables = iter(_read_csv(csv_files, fields, options))
+        refuse_options(options)
+    csv_tables = iter(_read_csv(csv_files, fields, options, storage))
     parts = []
-    for file, kind in zip(files, kinds, strict=True):
-        table = next(csv_tables) if kind == "CSV" else _read_typed(file, kind, fields)
+    for file in files:
+        table = next(csv_tables) if file.format == "csv" else _read_typed(file, fields)
         if table is None:
             continue
         for name, value in file.partition.items():
             if name not in table.column_names:
                 table = table.append_column(name, pa.repeat(value, len(table)))
-        parts.append((file.path, table.select(fields.choose(table.column_names, file.path))))
+        parts.append((file.name, table.select(fields.choose(table.column_names, file.name))))
     return join(parts), [(path, len(table)) for path, table in parts]
 
 
@@ -97,12 +94,12 @@ def _join_column(column: str, parts: list[tuple[str, pa.ChunkedArray]]) -> pa.Ch
     raise FormatError(f"column {column!r} of the files from {parts[0][0]} to {parts[-1][0]} cannot be joined: {cause}")
 
 
-def _refuse_options(options: CsvOptions) -> None:
+def refuse_options(options: CsvOptions) -> None:
     if options.given:
         raise ValueError(f"{' and '.join(options.given)} can be used only with CSV files, and there is none")
 
 
-def _from_memory(source: object, fields: Fields) -> pa.Table:
+def read_frame(source: object, fields: Fields) -> pa.Table:
     if "pandas" in sys.modules and isinstance(source, sys.modules["pandas"].DataFrame):
         names = [str(name) for name in source.columns]
         chosen = fields.choose(names, "the table")
@@ -121,23 +118,13 @@ def _from_series(series: "pd.Series", name: str) -> pa.Array:
         raise FormatError(f"column {name!r} has no Arrow type ({error}); convert it, or leave it out") from None
 
 
-def _kind(path: str) -> str:
-    head = b""
-    if stat.S_ISREG(os.stat(path).st_mode):  # and not a pipe, which can be read only once
-        with open(path, "rb") as file:
-            head = file.read(8)
-    if head.startswith(b"PAR1\x15") or path.lower().endswith(PARQUET):
-        return "Parquet"
-    return "Arrow" if head.startswith((b"ARROW1\0\0", _STREAM_START)) or path.lower().endswith(ARROW) else "CSV"
-
-
-def _read_csv(files: list[TablePath], fields: Fields, options: CsvOptions) -> list[pa.Table | None]:
+def _read_csv(files: list[TablePath], fields: Fields, options: CsvOptions, storage: Options) -> list[pa.Table | None]:
     """Parts that are laid out alike get their types together, as their joined file would. An empty one gives None."""
     alike: dict[tuple[str, frozenset[str]], list[tuple[int, pa.Table]]] = {}
-    for at, (path, _) in enumerate(files):
+    for at, file in enumerate(files):
         try:
-            with open(path, "rb") as file:
-                table, delimiter = read_cells(path, file.read(), options)
+            with open_stream(file.path, storage) as reader:
+                table, delimiter = read_cells(file.name, reader.read(), options)
         except EmptyError as error:
             if at == len(files) - 1 and not alike:
                 raise
@@ -146,8 +133,8 @@ def _read_csv(files: list[TablePath], fields: Fields, options: CsvOptions) -> li
         alike.setdefault((delimiter, frozenset(table.column_names)), []).append((at, table))
     tables: list[pa.Table | None] = [None] * len(files)
     for (delimiter, _), parts in alike.items():
-        text = join([(files[at].path, table) for at, table in parts])
-        place = functools.partial(describe_row, [(files[at].path, len(table)) for at, table in parts])
+        text = join([(files[at].name, table) for at, table in parts])
+        place = functools.partial(describe_row, [(files[at].name, len(table)) for at, table in parts])
         cells = Cells(text, delimiter, options.decimal, place)
         wanted = set(fields.wanted or text.column_names)
         typed = pa.table(
@@ -158,33 +145,22 @@ def _read_csv(files: list[TablePath], fields: Fields, options: CsvOptions) -> li
     return tables
 
 
-@contextlib.contextmanager
-def read_as(kind: str, name: str) -> Iterator[None]:
-    """Turns Arrow's errors into one that names the file."""
-    try:
-        yield
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        if isinstance(error, MemoryError):
-            raise
-        raise FormatError(f"{name} is damaged, or is not {kind}: {error}") from None
-
-
-def _read_typed(file: TablePath, kind: str, fields: Fields) -> pa.Table:
+def _read_typed(file: TablePath, fields: Fields) -> pa.Table:
     def choose(stored: list[str]) -> list[str]:
         names = fields.choose([*stored, *(name for name in file.partition if name not in stored)], file.path)
         return [name for name in names if name in stored] or stored[:1]  # one is needed, to count the rows
 
     # Not mapped: columns would stay views of the file, and saving over it would change them or end the process.
-    with read_as(kind, file.path), pa.OSFile(file.path) as opened:
-        if kind == "Arrow":
+    with read_as(str(file.format).title(), file.path), pa.OSFile(file.path) as opened:
+        if file.format == "arrow":
             return _read_arrow(file.path, opened, choose)
-        from batchline._formats.parquet_rows import read_parquet  # pyarrow.parquet is slow to import
+        from batchline._formats.parquet import read_parquet  # pyarrow.parquet is slow to import
 
         return read_parquet(opened, choose)
 
 
 def _read_arrow(path: str, file: pa.NativeFile, choose: Callable[[list[str]], list[str]]) -> pa.Table:
-    is_stream = file.read_at(4, 0) == _STREAM_START
+    is_stream = file.read_at(4, 0) == STREAM_START
     # A stream that is cut between two batches would read as a shorter one.
     if is_stream and file.read_at(8, max(0, file.size() - 8)) != _STREAM_END:
         raise FormatError(f"{path} is cut short: it lacks the mark that ends an Arrow stream")

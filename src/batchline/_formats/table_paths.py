@@ -1,92 +1,221 @@
-"""Which local files hold a table's rows, and which columns lie in the names of their folders."""
+"""Which files hold a table's rows, in which format, and which columns lie in the names of their folders."""
 
 import fnmatch
+import glob
+import itertools
 import json
 import os
 import re
+import stat
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 from urllib.parse import unquote
 
 import pyarrow as pa
 
-from batchline._errors import EmptyError, FormatError
-from batchline._formats.find_files import Paths, find_files, is_hidden, local_paths
+from batchline._errors import EmptyError, FormatError, choice
+from batchline._formats.arrow_messages import FILE_START, STREAM_START
+from batchline._formats.find_files import Paths, find_files, is_hidden
 from batchline._formats.table_fields import Fields
+from batchline._formats.table_format import ListedFile, TableFormat, TableScan
+from batchline._formats.table_list import FileList, folder_list, read_list
+from batchline._formats.table_registry import CSV_SUFFIXES, FORMATS, PACKINGS, SUFFIXES, format_by_name
+from batchline._io.braces import expand_braces
+from batchline._io.locations import is_remote, is_web, redact, signature
+from batchline._io.remote import pinning
+from batchline._io.storage_options import Options
+from batchline._io.urls import expand_files
 
-PARQUET = (".parquet", ".pq")
-ARROW = (".arrow", ".feather", ".ipc", ".arrows")
-CSV = tuple(kind + packing for kind in (".csv", ".tsv") for packing in ("", ".gz", ".bz2", ".xz", ".zst"))
-SUFFIXES = PARQUET + ARROW + CSV
-
+# A folder means its files of the first of these kinds that it has. JSON files are often notes on the others.
+_PREFERRED = (
+    FORMATS["parquet"].suffixes + FORMATS["arrow"].suffixes + CSV_SUFFIXES,
+    tuple(suffix for suffix in SUFFIXES if suffix.removeprefix(".json") not in PACKINGS),
+    SUFFIXES,
+)
+_LIST_NAME = re.compile(r"(?:[-_/]index|/state)\.json$")
 _OTHER_TABLES = re.compile(r"(?i)\.(jsonl|ndjson|orc|avro|xlsx?|ods|h5|hdf5|tfrecords?|mds|psv|tab|csv\.zip)(\.\w+)?$")
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+
+
+Partition = dict[str, str | None]
 
 
 class TablePath(NamedTuple):
     path: str
     partition: dict[str, pa.Scalar]  # as from year=2024/
+    format: str | TableFormat
+    scan: TableScan | None = None  # from a list, as is the size
+    size: int = 0
+
+    @property
+    def name(self) -> str:
+        return redact(self.path)
 
 
-def find_tables(source: Paths, fields: Fields) -> list[TablePath]:
-    found = [each for given in local_paths(source) for each in _expand(given, fields)]
-    if not found:
-        raise EmptyError(f"{source} matches only files that a writer keeps beside its data")
-    names = dict.fromkeys(name for _, keys in found for name in keys)
-    kinds = {name: _partition_type({keys.get(name) for _, keys in found}, name, fields) for name in names}
+class _Found(NamedTuple):
+    file: ListedFile
+    partition: Partition
+    format: str | None = None
+
+
+def find_tables(
+    source: Paths, fields: Fields, options: Options = None, format: str | TableFormat | None = None
+) -> list[TablePath]:
+    if not isinstance(format, TableFormat):
+        choice("format", format, None, "csv", *FORMATS)
+    given = [source] if isinstance(source, str | bytes | os.PathLike) else list(source)
+    if not given:
+        raise EmptyError("the list of files is empty")
+    finder = _Finder(fields, options, format, len(given) == 1)
+    found = [each for pattern in given for each in finder.files(pattern)]
+    if format and (other := next((each for each in found if each.format not in (None, format)), None)):
+        raise ValueError(f"format is {format!r}, but {redact(other.file.name)} is listed as {other.format!r}")
+    names = dict.fromkeys(name for each in found for name in each.partition)
+    kinds = {name: _partition_type({each.partition.get(name) for each in found}, name, fields) for name in names}
     return [
-        TablePath(path, {name: pa.scalar(value, pa.string()).cast(kinds[name]) for name, value in keys.items()})
-        for path, keys in found
+        TablePath(
+            file.name,
+            {name: pa.scalar(value, pa.string()).cast(kinds[name]) for name, value in keys.items()},
+            format or listed_format or _format_of(file.name),
+            file.scan,
+            file.size,
+        )
+        for file, keys, listed_format in found
     ]
 
 
-def _expand(given: str, fields: Fields) -> Iterator[tuple[str, dict[str, str | None]]]:
-    is_folder = os.path.isdir(given)
-    if is_folder and (saved := _saved_files(given)) is not None:
-        yield from ((path, {}) for path in saved)
-        return
-    if is_folder and os.path.isdir(os.path.join(given, "_delta_log")):
-        warnings.warn(
-            f"{given} is a Delta table, whose deleted and replaced rows are read too. For its present rows, give the "
-            "files that deltalake.DeltaTable(path).file_uris() lists",
-            stacklevel=2,
-        )
-    names = sorted(name for name in os.listdir(given) if not is_hidden(name)) if is_folder else []
-    if is_folder and any("=" in name and os.path.isdir(os.path.join(given, name)) for name in os.listdir(given)):
-        paths = [os.path.abspath(given)]
-    else:
-        paths = find_files([given], SUFFIXES)
-        _warn_of_others([os.path.join(given, name) for name in names])
-    if not os.path.exists(given):
-        paths = _without_leftovers(paths, given)
-    for path in paths:
-        if os.path.isdir(path):  # Spark's "file" is a folder of parts
-            yield from ((part, _partition(os.path.relpath(part, path))) for part in _parts(path))
+def _format_of(path: str) -> str:
+    by_name, head = format_by_name(redact(path)), b""
+    if is_remote(path):
+        if by_name is None:
+            raise ValueError(f"the name of {redact(path)} does not tell its format; give format=, or end a folder in /")
+    elif stat.S_ISREG(os.stat(path).st_mode):  # and not a pipe, which can be read only once
+        with open(path, "rb") as file:
+            head = file.read(8)
+    if head.startswith(b"PAR1\x15") or by_name == "parquet":
+        return "parquet"
+    is_arrow = head.startswith((FILE_START, STREAM_START)) and by_name in (None, "csv", "jsonl")
+    return "arrow" if is_arrow else by_name or "csv"
+
+
+class _Finder:
+    def __init__(self, fields: Fields, options: Options, format: str | TableFormat | None, alone: bool) -> None:
+        self._fields, self._options, self._format, self._alone = fields, options, format, alone
+        self._pin = pinning(options)
+        self._formats = [name for name in FORMATS if format in (None, name)]
+        self._preferred: Sequence[tuple[str, ...]] = _PREFERRED
+        if isinstance(format, TableFormat):
+            self._preferred = [("",)]
+        elif format:
+            self._preferred = [CSV_SUFFIXES if format == "csv" else FORMATS[format].suffixes]
+
+    def files(self, pattern: "str | bytes | os.PathLike[str]") -> Iterator[_Found]:
+        if not isinstance(pattern, str | bytes | os.PathLike):
+            raise TypeError(f"expected the path of a file, not {type(pattern).__name__}")
+        text = os.fsdecode(pattern)
+        if is_remote(text):
+            for name in expand_braces(text) if not glob.has_magic(redact(text)) else [text]:
+                yield from self._remote(name)
+            return
+        found: dict[str, _Found] = {}
+
+        def local(path: str) -> list[str]:
+            listed = folder_list(path, None, self._formats) if os.path.isdir(path) else None
+            own = self._listed(listed) if listed else [_Found(ListedFile(p), keys) for p, keys in self._local(path)]
+            if not own:
+                raise EmptyError(f"{path} matches only files that a writer keeps beside its data")
+            found.update((each.file.name, each) for each in own)
+            return [each.file.name for each in own]
+
+        names = expand_files(pattern if isinstance(pattern, os.PathLike) else text, None, (), local)
+        yield from self._with_lists([found[name] for name in names])
+
+    def _remote(self, url: str) -> Iterator[_Found]:
+        """A name with no suffix is taken for a folder, unless `format` says that it is a file."""
+        name = redact(url := self._pin(url))
+        is_plain = not glob.has_magic(name)
+        if is_plain and not is_web(url) and not self._format and "." not in name.partition("://")[2].rpartition("/")[2]:
+            url = f"{url.removesuffix(signature(url)).rstrip('/')}/{signature(url)}"
+        is_folder = redact(url).endswith("/")
+        if is_plain and is_folder and (listed := folder_list(url, self._options, self._formats)):
+            yield from self._listed(listed)
+            return
+        if is_folder and is_web(url):
+            raise ValueError(f"a web server's folder cannot be listed; name the files in {name}, as with braces")
+        urls = expand_files(url, self._options, self._preferred[-1], lambda path: [path])
+        if is_folder:
+            suffixes = self._suffixes(map(redact, urls))
+            urls = [each for each in urls if redact(each).lower().endswith(suffixes)]
+        yield from self._with_lists([_Found(ListedFile(each), self._named_partition(redact(each))) for each in urls])
+
+    def _with_lists(self, found: list[_Found]) -> Iterator[_Found]:
+        """Lists stand for the files in them. Among other files, as in `data/*`, they are left out."""
+        if len(found) == 1 and self._alone and redact(found[0].file.name).lower().endswith(".json"):
+            lists = found
         else:
-            yield path, {name: value for name, value in _partition(path).items() if name in (fields.wanted or ())}
+            lists = [each for each in found if _LIST_NAME.search(redact(each.file.name))]
+        read = {each.file.name: read_list(each.file.name, self._options) for each in lists}
+        if data := [each for each in found if not read.get(each.file.name)]:
+            yield from data
+        else:
+            yield from itertools.chain.from_iterable(self._listed(listed) for listed in read.values() if listed)
+
+    def _listed(self, listed: FileList) -> list[_Found]:
+        files = [file._replace(name=self._pin(file.name)) for file in listed.files]
+        return [_Found(*each, listed.format) for each in zip(files, listed.partitions, strict=True)]
+
+    def _suffixes(self, names: Iterable[str]) -> tuple[str, ...]:
+        names = [name.lower() for name in names]
+        return next((each for each in self._preferred if any(n.endswith(each) for n in names)), self._preferred[0])
+
+    def _named_partition(self, path: str) -> Partition:
+        return {name: value for name, value in _partition(path).items() if name in (self._fields.wanted or ())}
+
+    def _local(self, given: str) -> Iterator[tuple[str, Partition]]:
+        is_folder = os.path.isdir(given)
+        if is_folder and _saved_files(given) == []:  # which raises if the list is damaged
+            return
+        if is_folder and os.path.isdir(os.path.join(given, "_delta_log")):
+            warnings.warn(
+                f"{given} is a Delta table, whose deleted and replaced rows are read too. For its present rows, "
+                "give the files that deltalake.DeltaTable(path).file_uris() lists",
+                stacklevel=2,
+            )
+        names = sorted(name for name in os.listdir(given) if not is_hidden(name)) if is_folder else []
+        if is_folder and any("=" in name and os.path.isdir(os.path.join(given, name)) for name in os.listdir(given)):
+            paths = [os.path.abspath(given)]
+        else:
+            paths = find_files([given], suffixes := self._suffixes(names))
+            _warn_of_others([os.path.join(given, name) for name in names], suffixes)
+        if not os.path.exists(given):
+            paths = _without_leftovers(paths, given)
+        for path in paths:
+            if os.path.isdir(path):  # Spark's "file" is a folder of parts
+                yield from ((part, _partition(os.path.relpath(part, path))) for part in self._parts(path))
+            else:
+                yield path, self._named_partition(path)
+
+    def _parts(self, root: str) -> list[str]:
+        """In plain sorted order, as Arrow's datasets have it, since a seed's batches depend on the order."""
+        paths = []
+        for folder, below, names in os.walk(root, followlinks=True):
+            below[:] = [name for name in below if not is_hidden(name) or (name[0] == "_" and "=" in name)]
+            paths += [os.path.join(folder, name) for name in names if not is_hidden(name)]
+        _warn_of_others(paths, suffixes := self._suffixes(paths))
+        # Hive gives its parts no suffix, and others may give them any.
+        if not (parts := [path for path in paths if path.lower().endswith(suffixes) or _may_be_parquet(path)]):
+            raise EmptyError(f"the folder {root} holds no file of a table")
+        return sorted(parts)
 
 
-def _warn_of_others(paths: Sequence[str]) -> None:
-    if others := [path for path in paths if _OTHER_TABLES.search(path)]:
+def _warn_of_others(paths: Sequence[str], taken: tuple[str, ...]) -> None:
+    if others := [path for path in paths if _OTHER_TABLES.search(path) and not path.lower().endswith(taken)]:
         warnings.warn(
-            f"{len(others)} of the folder's files, such as {others[0]}, are not Parquet, Arrow or CSV by name and are "
+            f"{len(others)} of the folder's files, such as {others[0]}, are in another format and are "
             "left out. Convert them, or give a glob or list of the files to read",
             stacklevel=2,
         )
-
-
-def _parts(root: str) -> list[str]:
-    """In plain sorted order, as Arrow's datasets have it, since a seed's batches depend on the order."""
-    paths = []
-    for folder, below, names in os.walk(root, followlinks=True):
-        below[:] = [name for name in below if not is_hidden(name) or (name[0] == "_" and "=" in name)]
-        paths += [os.path.join(folder, name) for name in names if not is_hidden(name)]
-    _warn_of_others(paths)
-    # Hive gives its parts no suffix, and others may give them any.
-    if not (parts := [path for path in paths if path.lower().endswith(SUFFIXES) or _may_be_parquet(path)]):
-        raise EmptyError(f"the folder {root} holds no Parquet, Arrow or CSV file")
-    return sorted(parts)
 
 
 def _may_be_parquet(path: str) -> bool:
@@ -122,7 +251,7 @@ def _without_leftovers(paths: list[str], pattern: str) -> list[str]:
     return kept
 
 
-def _partition(path: str) -> dict[str, str | None]:
+def _partition(path: str) -> Partition:
     pairs = (part.split("=", 1) for part in path.split(os.sep)[:-1] if "=" in part)
     return {unquote(name): None if value == _NULL_PARTITION else unquote(value) for name, value in pairs}
 

@@ -1,5 +1,6 @@
 """One file, local or remote, for as long as one scan or one chunk takes to read."""
 
+import contextlib
 import os
 import stat
 import time
@@ -9,6 +10,7 @@ from typing import Protocol
 from batchline._errors import FormatError
 from batchline._io import remote
 from batchline._io.cache import CacheEntry, local_version
+from batchline._io.fork_gate import allowing_fork
 from batchline._io.index_file import FileVersion
 from batchline._io.locations import redact
 from batchline._io.urls import Options
@@ -91,6 +93,22 @@ class LocalFile(File):
             os.close(fd)
 
 
+class MappedFile(LocalFile):
+    """Its reads copy nothing. It holds no descriptor, and the mapping lasts as long as anything read from it."""
+
+    def __init__(self, path: str, name: str, expected: FileVersion) -> None:
+        from batchline._native.columns import map_file
+
+        super().__init__(path, name, expected)
+        with contextlib.closing(self):
+            self._content = map_file(self.fileno(), self.size()).data
+            self.check_unchanged()
+        self.stamp = (os.fsencode(path), self.status.st_ino, self.status.st_mtime_ns)
+
+    def read(self, start: int, stop: int) -> memoryview:  # type: ignore[override]
+        return self._content[start:stop]
+
+
 class RemoteFile(File):
     """Makes no request that it can do without. Where the server has no ranges, they come from `fetch_copy(self)`."""
 
@@ -109,10 +127,14 @@ class RemoteFile(File):
 
     def version(self) -> FileVersion:
         if self._version is None:
-            self._version = FileVersion(*remote.stat(self._url, self._options))
+            with allowing_fork():
+                self._version = FileVersion(*remote.stat(self._url, self._options))
         return self._version
 
     def has_version(self, version: FileVersion) -> bool:
+        if remote.is_immutable(self._url):
+            self._version = self._version or version
+            return True
         if not remote.is_telling(version.tag):
             return False
         if self._version is None and not version.ranges:
@@ -124,12 +146,13 @@ class RemoteFile(File):
         stop = min(stop, self.size())
         if not self.version().ranges:
             return _read_at(self._copied().pin.fd, start, stop)
-        return remote.read_range(self._url, self._options, start, stop, self.version().tag)
+        with allowing_fork():
+            return remote.read_range(self._url, self._options, start, stop, self.version().tag)
 
     def stream(self) -> Iterator[bytes | memoryview]:
         download, self._download = self._download or self._begin(None), None
         assert download is not None
-        return download.pieces
+        return iter(allowing_fork()(lambda: next(download.pieces, None)), None)
 
     def close(self) -> None:
         while self._begun:
@@ -138,7 +161,9 @@ class RemoteFile(File):
             self._copy.close()
 
     def _begin(self, known: str | None) -> remote.Download | None:
-        if download := remote.download(self._url, self._options, known):
+        with allowing_fork():
+            download = remote.download(self._url, self._options, known)
+        if download:
             self._begun.append(download)
             if self._expected and self._expected.tag != download.version:
                 raise changed_error(self.name)
@@ -147,7 +172,8 @@ class RemoteFile(File):
         return download
 
     def _copied(self) -> CacheEntry:
-        self._copy = self._copy or self._fetch_copy(self)
+        with allowing_fork():
+            self._copy = self._copy or self._fetch_copy(self)
         if self._copy.index.source.tag != self.version().tag:
             raise changed_error(self.name)
         return self._copy

@@ -4,6 +4,7 @@ They can always be made again, so one that is damaged counts as absent.
 """
 
 import contextlib
+import functools
 import io
 import json
 import os
@@ -16,6 +17,7 @@ from typing import BinaryIO, NamedTuple, Self, TypedDict
 _MAGIC = b"BLINDEX" + (b"2" if sys.byteorder == "little" else b"@")
 # The magic, when the source was last found unchanged, and the lengths and CRCs of the notes and the body.
 _HEAD = struct.Struct("=8sd2Q2I")
+_parse_notes = functools.lru_cache(64)(json.loads)  # a file's scan lists all its chunks, and is opened for each
 
 
 class FileVersion(NamedTuple):
@@ -28,7 +30,7 @@ class FileVersion(NamedTuple):
 
 class Notes(TypedDict, total=False):
     source: tuple[str, int, bool]  # the version of the file that this was learned from
-    spans: list[tuple[int, int, int, int]]  # from a scan, as are the next two
+    spans: list[tuple[int, ...]]  # from a scan, as are the next two
     header: str
     in_place: bool
     count: int  # of an entry in the cache, as is the next
@@ -56,7 +58,7 @@ class IndexFile:
             crc = zlib.crc32(piece, crc)
         if zlib.crc32(text) != notes_crc or (verify_body and crc != body_crc):
             raise ValueError("a damaged index")
-        self.notes: Notes = json.loads(text)
+        self.notes: Notes = _parse_notes(text)
         self.source = FileVersion(*self.notes["source"])
 
     def body(self) -> bytes:

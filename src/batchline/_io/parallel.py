@@ -18,7 +18,9 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
-def in_parallel(work: Callable[[int], T], numbers: Sequence[int], threads: int, title: str | None = None) -> list[T]:
+def in_parallel(
+    work: Callable[[int], T], numbers: Sequence[int], threads: int, title: str | None = None, unit: str = "file"
+) -> list[T]:
     """The results in order, or the error of the first that fails. With a `title`, long work shows its progress."""
     if not title and min(threads, len(numbers)) <= 1:
         return [work(number) for number in numbers]
@@ -42,7 +44,7 @@ def in_parallel(work: Callable[[int], T], numbers: Sequence[int], threads: int, 
             while helper.is_alive():
                 helper.join(_PATIENCE_SECONDS if title else None)
                 if helper.is_alive():
-                    bar = _bar(title, len(results), len(numbers)) if bar is None else bar
+                    bar = progress_bar(title, len(results), len(numbers), unit) if bar is None else bar
                     bar.update(len(results) - bar.n)
     except BaseException as interruption:
         errors[-1] = interruption  # which stops the helpers too
@@ -55,10 +57,10 @@ def in_parallel(work: Callable[[int], T], numbers: Sequence[int], threads: int, 
     return [results[place] for place in range(len(numbers))]
 
 
-def _bar(title: str | None, done: int, total: int) -> "tqdm[NoReturn]":
+def progress_bar(title: str | None, done: int, total: int, unit: str = "file") -> "tqdm[NoReturn]":
     from tqdm import tqdm
 
     class Bar(tqdm):  # type: ignore[type-arg,unused-ignore]
         monitor_interval = 0  # tqdm's monitor is a thread that never ends
 
-    return Bar(desc=title, initial=done, total=total, unit="file")
+    return Bar(desc=title, initial=done, total=total, unit=unit)

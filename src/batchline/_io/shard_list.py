@@ -68,19 +68,19 @@ def _shards(spec: dict[str, object], url: str, options: Options, nested: bool) -
         raise refuse('needs a list under "shardlist", or under "datasets"')
     if not isinstance(base, str):
         raise refuse('has a "base" that is no text')
-    folder = _join(url, base.rstrip("/") + "/-", url) if base else url
+    folder = join_url(url, base.rstrip("/") + "/-", url) if base else url
     shards = []
     for place, entry in enumerate(entries):
         if not isinstance(entry, dict) or not isinstance(entry.get("url"), str) or not _is_count(entry.get("nsamples")):
             raise refuse(f'needs a "url" and a whole number "nsamples" in entry {place}')
-        shards.append((_join(folder, entry["url"], url), entry["nsamples"]))
+        shards.append((join_url(folder, entry["url"], url), entry["nsamples"]))
     if parts and nested:
         raise refuse('has "datasets" within "datasets"; only one level is read')
     for place, part in enumerate(parts):
         if not isinstance(part, dict) or not isinstance(source := part.get("source_url", ""), str):
             raise refuse(f'needs a "shardlist" or a "source_url" in part {place} of "datasets"')
         if source:
-            source = _join(url, source, url)
+            source = join_url(url, source, url)
             part = _load(source, options) | {key: part[key] for key in ["base"] if key in part}
         shards += _shards(part, source or folder, options, nested=True)
     return shards
@@ -90,7 +90,7 @@ def _is_count(value: object) -> TypeGuard[int]:
     return type(value) is int and 0 <= value < 2**32
 
 
-def _join(beside: str, name: str, shard_list: str) -> str:
+def join_url(beside: str, name: str, shard_list: str) -> str:
     """The URL of `name`, as seen from the folder of `beside`."""
     if is_pipe(name):
         raise FormatError(f"the shard list {redact(shard_list)} holds a pipe: command; a list may name only files")

@@ -5,7 +5,7 @@ import errno
 import operator
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from batchline._collate.default import collate, collate_at
 from batchline._collate.tensors import one_kind
 from batchline._errors import FormatError
-from batchline._formats.protocol import Chunk, Scan, Span, Unreadable
+from batchline._formats.protocol import Chunk, Collated, Field, Scan, Span, Unreadable
 from batchline._io.cache import CacheEntry
 from batchline._io.file import changed_error
 from batchline._io.parallel import in_parallel
@@ -63,8 +63,11 @@ class ChunkedSource(Source, ChunkLayout):
         self.counts.flags.writeable = False
         self._starts = np.concatenate([[0], np.cumsum(self.counts)])
         self._length = int(self._starts[-1])
-        self.cached = any(map(store.is_cached, range(len(store.urls))))
         self.chunk_bytes = int(spans[:, 3].sum()) // max(int(np.count_nonzero(self.counts)), 1)
+        # A full shuffle of more mapped chunks than can stay open would open one for nearly every sample.
+        too_many = bool(self.chunk_bytes) and len(spans) > _MOST_OPEN[False]
+        self.cached = too_many or any(map(store.is_cached, range(len(store.urls))))
+        self._all_decoded = bool(self.chunk_bytes) and all(map(store.is_cached, range(len(store.urls))))
         self._start_reader()
 
     def _start_reader(self) -> None:
@@ -105,7 +108,7 @@ class ChunkedSource(Source, ChunkLayout):
         if fields is None:
             return collate(self.read_samples(wanted.tolist()))
         pairs = fields.items() if isinstance(fields, dict) else enumerate(fields)
-        batch = {key: collate_at((key,), field) if isinstance(field, list) else field for key, field in pairs}
+        batch = {key: _collated(key, field) for key, field in pairs}
         return one_kind(batch if isinstance(fields, dict) else tuple(batch.values()))
 
     def describe(self, index: int, /) -> str:
@@ -121,7 +124,7 @@ class ChunkedSource(Source, ChunkLayout):
 
     def cached_chunks(self, indices: Indices) -> list[ChunkId]:
         numbers = list(dict.fromkeys(self._numbers(indices).tolist()))
-        if not self.chunk_bytes:  # else all are decoded into the cache
+        if not self._all_decoded:
             numbers = [number for number in numbers if self._is_cached(number)]
         return [(self, number) for number in numbers]
 
@@ -199,10 +202,18 @@ class ChunkedSource(Source, ChunkLayout):
             if (extra := len(chunks) - _MOST_OPEN[cached]) > 0:
                 for number in [n for n in list(chunks) if n not in needed][: extra + _MOST_OPEN[cached] // 8]:
                     self._close(number)
-        held = 0
-        for number, (chunk, path) in reversed(list(self._open[True].items())):
-            held += chunk.nbytes
-            if number in needed:
+        oldest_first = list(self._open[True].items())
+        held = sum(chunk.nbytes for _, (chunk, _) in oldest_first)
+        for number, (chunk, path) in oldest_first:
+            if number in needed or (held <= DECODED_BYTES and chunk.nbytes <= _LARGE_CHUNK):
                 continue
-            if held > DECODED_BYTES or (chunk.nbytes > _LARGE_CHUNK and not os.path.exists(path)):
-                self._close(number)
+            if held <= DECODED_BYTES and os.path.exists(path):  # the cache evicts the oldest first, too
+                break
+            held -= chunk.nbytes
+            self._close(number)
+
+
+def _collated(key: Hashable, field: Field) -> Batch:
+    if isinstance(field, Collated):
+        return field.batch
+    return collate_at((key,), field) if isinstance(field, list) else field

@@ -14,9 +14,13 @@ from batchline._types import Batch, Indices, Sample
 
 
 class TableRows(Source):
-    """Rows in memory: all of a table's, or those of one chunk."""
+    """Rows in memory."""
 
-    def __init__(self, columns: Mapping[Hashable, Column], length: int, place: Callable[[int], str]) -> None:
+    def __init__(
+        self, columns: Mapping[Hashable, Column], length: int, place: Callable[[int], str], runs_user_code: bool = False
+    ) -> None:
+        self.keys, self.counts, self.runs_user_code = list(columns), np.array([length], np.int64), runs_user_code
+        self.counts.flags.writeable = False
         self.columns, self._length, self._place = columns, length, place
         arrays = {key: column for key, column in columns.items() if isinstance(column, np.ndarray)}
         self._numeric, self._gather = list(arrays), Gather(list(arrays.values()))
@@ -31,7 +35,10 @@ class TableRows(Source):
         return self.batch
 
     def __reduce__(self) -> tuple[type["TableRows"], tuple[object, ...]]:
-        return TableRows, (self.columns, self._length, self._place)
+        return TableRows, (self.columns, self._length, self._place, self.runs_user_code)
+
+    def column(self, key: Hashable) -> Column:
+        return self.columns[key]
 
     def __len__(self) -> int:
         return self._length

@@ -136,7 +136,9 @@ def read_columns(
     ]
 
 
-def _target(reader: Reader, indices: Indices, choice: Choice, decoder: Decoder | None) -> tuple[Field, bytes | None]:
+def _target(
+    reader: Reader, indices: Indices, choice: Choice, decoder: Decoder | None
+) -> tuple[np.ndarray | list[Sample], bytes | None]:
     """What a field is read into, and the header that comes before each row of an array."""
     extension = choice[0].rpartition(".")[2] if decoder and not choice[0].startswith("__") else None
     if extension in INTEGERS:

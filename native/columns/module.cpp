@@ -1,0 +1,160 @@
+// Rows of one column that is spread over many decoded chunks. Row i of a batch is row rows[i] of chunk which[i].
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <cstring>
+#include <deque>
+#include <string_view>
+#include <vector>
+
+#include "nogil.h"
+
+namespace nb = nanobind;
+
+namespace bl {
+
+namespace json {
+void bind(nb::module_& module);
+}
+
+namespace {
+
+using Indices = nb::ndarray<const int64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+
+constexpr size_t kKeepGilBytes = 64 << 10;  // a smaller copy is done before another thread could wake
+constexpr size_t kAhead = 6;                // rows whose memory is asked for before their turn
+
+// The memory of some objects with the buffer protocol, for as long as this lives.
+class Buffers {
+ public:
+  Buffers() = default;
+  Buffers(const Buffers&) = delete;
+  ~Buffers() {
+    for (Py_buffer& view : views_) PyBuffer_Release(&view);
+  }
+
+  std::string_view add(nb::handle object, int flags = PyBUF_SIMPLE) {
+    if (PyObject_GetBuffer(object.ptr(), &views_.emplace_back(), flags)) {
+      views_.pop_back();
+      throw nb::python_error();
+    }
+    return {static_cast<const char*>(views_.back().buf), size_t(views_.back().len)};
+  }
+
+ private:
+  std::deque<Py_buffer> views_;
+};
+
+void check(bool sound) {
+  if (!sound) throw nb::value_error("a row lies outside its chunk");
+}
+
+void take_rows(nb::list chunks, Indices which, Indices rows, nb::handle out) {
+  Buffers buffers;
+  std::vector<std::string_view> sources;
+  for (nb::handle chunk : chunks) sources.push_back(buffers.add(chunk));
+  const std::string_view target = buffers.add(out, PyBUF_WRITABLE);
+  const size_t count = rows.size();
+  check(which.size() == count);
+  if (target.empty() || !count) return;
+  const size_t width = target.size() / count;
+  std::vector<const char*> places(count);
+  for (size_t i = 0; i < count; ++i) {
+    check(size_t(which(i)) < sources.size() && size_t(rows(i)) < sources[which(i)].size() / width);
+    __builtin_prefetch(places[i] = sources[which(i)].data() + rows(i) * width);
+  }
+  NoGil unlocked(target.size() > kKeepGilBytes);
+  for (size_t i = 0; i < count; ++i) memcpy(const_cast<char*>(target.data()) + i * width, places[i], width);
+}
+
+// A chunk is int64 offsets, the bytes that they point into, and a byte for each row that is 0 for a null, or nothing.
+nb::list take_strings(nb::list chunks, Indices which, Indices rows, bool text) {
+  struct Strings {
+    std::string_view offsets, data, valid;
+  };
+  Buffers buffers;
+  std::vector<Strings> sources;
+  for (nb::handle chunk : chunks)
+    sources.push_back({buffers.add(chunk[0]), buffers.add(chunk[1]), buffers.add(chunk[2])});
+  const size_t count = rows.size();
+  check(which.size() == count);
+  for (size_t i = 0; i < count; ++i) {
+    check(size_t(which(i)) < sources.size() && rows(i) >= 0);
+    check(size_t(rows(i)) + 1 < sources[which(i)].offsets.size() / 8);
+    __builtin_prefetch(sources[which(i)].offsets.data() + 8 * rows(i));
+  }
+  std::vector<std::string_view> values(count);
+  std::vector<bool> nulls(count);
+  for (size_t i = 0; i < count; ++i) {
+    const Strings& source = sources[which(i)];
+    uint64_t bounds[2];
+    memcpy(bounds, source.offsets.data() + 8 * rows(i), sizeof bounds);
+    check(bounds[0] <= bounds[1] && bounds[1] <= source.data.size());
+    values[i] = source.data.substr(bounds[0], bounds[1] - bounds[0]);
+    nulls[i] = size_t(rows(i)) < source.valid.size() && !source.valid[rows(i)];
+  }
+  nb::list result;
+  for (size_t i = 0; i < count; ++i) {
+    const std::string_view soon = values[std::min(i + kAhead, count - 1)], value = values[i];
+    for (size_t at = 0; at < std::min<size_t>(soon.size(), 512); at += 64) __builtin_prefetch(soon.data() + at);
+    PyObject* made = nulls[i] ? Py_NewRef(Py_None)
+                     : text   ? PyUnicode_DecodeUTF8(value.data(), value.size(), nullptr)
+                              : PyBytes_FromStringAndSize(value.data(), value.size());
+    if (!made) throw nb::python_error();
+    result.append(nb::steal(made));
+  }
+  return result;
+}
+
+// Python's mmap would hold a descriptor for each chunk.
+nb::ndarray<nb::numpy, const uint8_t, nb::ndim<1>> map_file(int fd, size_t size) {
+  struct Mapping {
+    void* start;
+    size_t size;
+  };
+  void* start = mmap(nullptr, size, PROT_READ, MAP_SHARED, fd, 0);
+  if (start == MAP_FAILED) {
+    PyErr_SetFromErrno(PyExc_OSError);
+    throw nb::python_error();
+  }
+  nb::capsule owner(new Mapping{start, size}, [](void* pointer) noexcept {
+    auto mapping = static_cast<Mapping*>(pointer);
+    munmap(mapping->start, mapping->size);
+    delete mapping;
+  });
+  return {static_cast<const uint8_t*>(start), {size}, owner};
+}
+
+int64_t modified(const struct stat& status) {
+#ifdef __APPLE__
+  return status.st_mtimespec.tv_sec * int64_t(1000000000) + status.st_mtimespec.tv_nsec;
+#else
+  return status.st_mtim.tv_sec * int64_t(1000000000) + status.st_mtim.tv_nsec;
+#endif
+}
+
+int64_t first_written(nb::list files) {
+  for (size_t i = 0; i < files.size(); ++i) {
+    nb::handle file = PyList_GET_ITEM(files.ptr(), i);
+    struct stat status;
+    if (!stat(nb::cast<nb::bytes>(file[0]).c_str(), &status) && status.st_ino == nb::cast<uint64_t>(file[1]) &&
+        modified(status) != nb::cast<int64_t>(file[2]))
+      return i;
+  }
+  return -1;
+}
+
+}  // namespace
+}  // namespace bl
+
+NB_MODULE(columns, module) {
+  nb::set_leak_warnings(false);  // daemon threads hold chunks until the process ends
+  module.def("take_rows", bl::take_rows);
+  module.def("take_strings", bl::take_strings);
+  module.def("map_file", bl::map_file);
+  module.def("first_written", bl::first_written);
+  bl::json::bind(module);
+}

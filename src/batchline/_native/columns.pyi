@@ -1,0 +1,44 @@
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchline._types import Sample
+
+def take_rows(chunks: list[memoryview], which: NDArray[np.int64], rows: NDArray[np.int64], out: np.ndarray, /) -> None:
+    """Row i of `out` becomes row `rows[i]` of `chunks[which[i]]`."""
+
+def take_strings(
+    chunks: list[tuple[memoryview, memoryview, memoryview]],
+    which: NDArray[np.int64],
+    rows: NDArray[np.int64],
+    text: bool,
+    /,
+) -> list[str | bytes | None]:
+    """A chunk is `int64` offsets, the bytes that they point into, and a mask that is 0 for a null, or is empty."""
+
+def map_file(fd: int, size: int, /) -> NDArray[np.uint8]:
+    """A read-only mapping that holds no descriptor, and lasts as long as any view of it."""
+
+def first_written(files: list[tuple[bytes, int, int]], /) -> int:
+    """Which (path, inode, modification time) has been written to, or -1. One that was deleted or replaced has not."""
+
+class JsonSurvey:
+    """Counts the kinds of value under each key, over the sound lines of a file."""
+
+    def add(self, text: bytes, /) -> tuple[int, int]:
+        """Takes whole lines, and gives the number of rows, which are the lines that are not blank, and of lines."""
+
+    def summary(self) -> dict[str, Sample]:
+        """A count for each kind, and `bytes`, `crowded`, `members` by key and, for lists, `items`."""
+
+    def first_fault(self) -> tuple[int, str]:
+        """The first bad line, counting from 0, and what is wrong with it."""
+
+# A key, the name of a type, and the members.
+ColumnSpec: TypeAlias = tuple[str, str, list["ColumnSpec"]]
+# A byte for each value that is 0 for a null, `int64` offsets, the data, and the members.
+ColumnBuffers: TypeAlias = tuple[NDArray[np.uint8], NDArray[np.uint8], NDArray[np.uint8], list["ColumnBuffers"]]
+
+def parse_json(text: bytes, record: ColumnSpec, /) -> tuple[ColumnBuffers, int, int, list[tuple[int, int, str]]]:
+    """The sound rows, the number of rows and of lines, and the row, line and fault of each bad one."""
