@@ -210,10 +210,10 @@ def test_a_url_in_the_wrong_place_is_named_without_its_secrets(use):
 
 
 @pytest.mark.parametrize(
-    "use", [bl.BatchFiles, bl.ImageFolder, lambda url: bl.Tokens(url, 4), lambda url: bl.Shards("d", cache_dir=url)]
+    "use", [bl.BatchFiles, bl.ImageFolder, lambda url: bl.Tokens(url, 4), lambda url: bl.Shards("a.tar", cache_dir=url)]
 )
 def test_a_url_where_only_a_path_works_names_the_cure(use):
-    with pytest.raises(FileNotFoundError, match="download.*or mount"):
+    with pytest.raises(FileNotFoundError, match=r"download.*or mount"):
         use("s3://box/data")
     with pytest.raises(FileNotFoundError, match=r"download.*or mount.*s3://box/data"):
         use(Path("s3://box/data"))
