@@ -14,6 +14,7 @@ SCRIPTS = {
     "samplers": "Samplers",
     "padding": "Padding",
     "sources": "Sources",
+    "text": "Text",
     "shards": "Shards",
     "streams": "Streams",
     "remote": "Remote shards",

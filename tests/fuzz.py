@@ -174,7 +174,33 @@ def fuzz_batch_file(rng, folder):
     return True
 
 
-TARGETS = {"tar": fuzz_tar, "npy": fuzz_npy, "ten": fuzz_ten, "batch file": fuzz_batch_file}
+def fuzz_token_file(rng, folder):
+    """What is accepted must have every token of the file in one document, and in one row."""
+    from batchline import text
+
+    documents = [[rng.randrange(1, 9) for _ in range(rng.randrange(4))] for _ in range(rng.randrange(1, 5))]
+    text.Documents([*documents, [1]], dtype=rng.choice(["u1", "u2", "i4"])).save(folder / "a")
+    (folder / "a.idx").write_bytes(mutate(rng, (folder / "a.idx").read_bytes()))
+    try:
+        documents = text.Documents(folder / "a.bin")
+    except ValueError as error:
+        assert isinstance(error, bl.Error), error
+        return False
+    tokens = np.concatenate(list(documents))
+    assert tokens.tolist() == np.concatenate(list(bl.Tokens(folder / "a.bin", 1))).tolist()
+    rows = text.Sequences(documents, rng.randrange(1, 6), packing=rng.choice(["best_fit", "concat"]))
+    packed = np.concatenate([row["input_ids"] for row in rows])
+    assert sorted(packed[packed != 0]) == sorted(tokens[tokens != 0])
+    return True
+
+
+TARGETS = {
+    "token file": fuzz_token_file,
+    "tar": fuzz_tar,
+    "npy": fuzz_npy,
+    "ten": fuzz_ten,
+    "batch file": fuzz_batch_file,
+}
 
 
 def run(name, seed, cases):
@@ -194,7 +220,7 @@ def run(name, seed, cases):
 
 def run_sanitized(arguments):
     """Runs this script again, on a copy of the package whose native parsers are instrumented."""
-    build, modules = ROOT / "build" / "fuzz", ["tar", "rows"]
+    build, modules = ROOT / "build" / "fuzz", ["tar", "text", "rows"]
     flags = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS"
     options = [f"-DCMAKE_CXX_FLAGS={flags}", "-DCMAKE_BUILD_TYPE=Debug", f"-DPython_EXECUTABLE={sys.executable}"]
     subprocess.run(["cmake", "-S", ROOT, "-B", build, *options], check=True, stdout=subprocess.DEVNULL)

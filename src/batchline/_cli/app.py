@@ -14,12 +14,13 @@ from batchline._cli.index import index
 from batchline._cli.output import explain, reworded, tell
 from batchline._cli.pack import pack
 from batchline._cli.show import show
+from batchline._cli.tokenize import tokenize
 from batchline._cli.umap import umap
 from batchline._cli.verify import verify
 
 
 @click.group(
-    commands=[bench, verify, show, index, pack, umap],
+    commands=[bench, verify, show, index, pack, tokenize, umap],
     invoke_without_command=True,
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 100},
 )

@@ -1,22 +1,29 @@
 """Finding the type and place of the tokens in a file: `.npy`, llm.c, Megatron, or bare."""
 
+import contextlib
 import math
 import os
 import re
 import struct
-from typing import BinaryIO, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from batchline._errors import FormatError
-from batchline._formats.arrays import NPY_MAGIC, read_npy_layout
+from batchline._formats.arrays import NPY_MAGIC, npy_layout
+from batchline._formats.megatron import MegatronIndex, read_index_header
+from batchline._io.file import File, LocalFile
 
+# Opens a file beside a token file, by its name, or gives `None` if it is not there.
+OpenBeside: TypeAlias = Callable[[str], File | None]
+
+TOKEN_SUFFIXES = (".bin", ".npy")
+_HEAD_BYTES = 2**14  # holds any header
 _LLMC_HEADER_BYTES = 1024
 _LLMC_TYPES = {(20240520, 1): "u2", (20240801, 7): "u4"}
 _LLMC_EVALUATION = 20240522
-_MEGATRON_MAGIC = b"MMIDIDX\0\0"
-_MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, documents
-_MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "i2", 4: "i4", 5: "i8", 6: "f8", 7: "f4", 8: "u2"}
 _ARCHIVE = "an archive; unpack it first"
 _SAVED_OBJECT = "a saved object; save its tokens with numpy.save"
 _TABLE = "a table; read it with Table"
@@ -46,6 +53,7 @@ class TokenFile(NamedTuple):
     dtype: np.dtype
     offset: int
     tokens: int
+    megatron: MegatronIndex | None = None
 
 
 class _Header(NamedTuple):
@@ -53,15 +61,36 @@ class _Header(NamedTuple):
     dtype: np.dtype
     offset: int
     tokens: int
+    megatron: MegatronIndex | None = None
 
 
-def inspect_tokens(path: str, dtype: np.dtype | None) -> TokenFile:
-    """What a file holds, checked against its size and against the type that the user gave, if any."""
-    with open(path, "rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        header = _read_header(path, file)
-    if header is None:
-        dtype = _default_type(path) if dtype is None else dtype
+def token_type(dtype: DTypeLike) -> np.dtype:
+    result = np.dtype(dtype)
+    if result.kind not in "iu" or not result.isnative:
+        raise ValueError(f"dtype must be a little-endian integer type, not {result}")
+    return result
+
+
+def check_one_type(files: list[TokenFile], advice: str) -> None:
+    for file in files:
+        if file.dtype != files[0].dtype:
+            raise FormatError(
+                f"{file.path} reads as {file.dtype}, but {files[0].path} as {files[0].dtype}; give dtype if one of "
+                f"them has no header, or {advice}"
+            )
+
+
+def open_local(path: str) -> File | None:
+    return LocalFile(path, path) if os.path.isfile(path) else None
+
+
+def inspect_tokens(file: File, dtype: np.dtype | None, beside: OpenBeside = open_local) -> TokenFile:
+    """What a file holds, checked against its size and against the type that the user gave, if any. It is closed."""
+    with contextlib.closing(file):
+        path, size = file.name, file.size()
+        head = file.read(0, _HEAD_BYTES)
+    if (header := _read_header(path, size, head, beside)) is None:
+        dtype = _default_type(path, beside) if dtype is None else dtype
         if size % dtype.itemsize:
             raise FormatError(
                 f"{path} has {size} bytes, which is not a whole number of {dtype} tokens: "
@@ -78,41 +107,40 @@ def inspect_tokens(path: str, dtype: np.dtype | None) -> TokenFile:
             f"{path} should have {expected} bytes for the {header.tokens} {header.dtype} tokens that {header.origin} "
             f"counts, but it has {size}"
         )
-    return TokenFile(path, size, header.dtype, header.offset, header.tokens)
+    return TokenFile(path, size, header.dtype, header.offset, header.tokens, header.megatron)
 
 
-def _default_type(path: str) -> np.dtype:
+def _default_type(path: str, beside: OpenBeside) -> np.dtype:
     """nanoGPT's, unless something says that another tool wrote the file."""
     stem, suffix = os.path.splitext(path)
     advice = 'if it holds bare tokens, give their type, as in dtype="uint32"'
     if suffix.lower() == ".npy":
         raise FormatError(f"{path} has no .npy header, like the files of Dolma and OLMo; {advice}")
     for index in (f"{stem}.idx", f"{path}.idx", f"{path}.index"):
-        if os.path.isfile(index):
+        if _exists(beside(index)):
             raise FormatError(f"{path} has the index {index}, which is damaged or is not Megatron's; {advice}")
     return np.dtype("u2")
 
 
-def _read_header(path: str, file: BinaryIO) -> _Header | None:
-    head = file.read(_LLMC_HEADER_BYTES)
+def _read_header(path: str, size: int, head: bytes, beside: OpenBeside) -> _Header | None:
     stem, suffix = os.path.splitext(path)
     if head and NPY_MAGIC.startswith(head[: len(NPY_MAGIC)]) and len(head) > 2:
-        return _npy_header(path, file)
-    if other := _OTHER_SUFFIXES.get(suffix.lower()) or _other_format(path, head):
+        return _npy_header(path, head)
+    if other := _OTHER_SUFFIXES.get(suffix.lower()) or _other_format(path, head, beside):
         raise FormatError(f"{path} is not a token file: it is {other}")
-    return _llmc_header(path, head) or _megatron_header(f"{stem}.idx")
+    return _llmc_header(path, size, head[:_LLMC_HEADER_BYTES]) or _megatron_header(beside(f"{stem}.idx"))
 
 
-def _other_format(path: str, head: bytes) -> str | None:
+def _other_format(path: str, head: bytes, beside: OpenBeside) -> str | None:
     folder, name = os.path.split(path)
-    if re.fullmatch(r"chunk-\d+-\d+\.bin", name) and os.path.isfile(os.path.join(folder, "index.json")):
+    if re.fullmatch(r"chunk-\d+-\d+\.bin", name) and _exists(beside(os.path.join(folder, "index.json"))):
         return "a chunk of litdata, which has a header of its own; save its tokens with numpy.save"
     return next((kind for start, kind in _OTHER_STARTS.items() if re.match(start, head, re.DOTALL)), None)
 
 
-def _npy_header(path: str, file: BinaryIO) -> _Header:
+def _npy_header(path: str, head: bytes) -> _Header:
     try:
-        header, shape, dtype, fortran, _ = read_npy_layout(file)
+        header, shape, dtype, fortran, _ = npy_layout(head)
     except ValueError as error:
         raise FormatError(f"{path} is not a valid .npy file: {error}") from None
     if fortran and sum(size > 1 for size in shape) > 1:
@@ -120,13 +148,13 @@ def _npy_header(path: str, file: BinaryIO) -> _Header:
     return _Header("its .npy header", dtype, len(header), math.prod(shape))
 
 
-def _llmc_header(path: str, head: bytes) -> _Header | None:
+def _llmc_header(path: str, size: int, head: bytes) -> _Header | None:
     magic = int.from_bytes(head[:4], "little")
     if magic == _LLMC_EVALUATION:
         raise FormatError(f"{path} is an llm.c evaluation file, not a stream of tokens")
     if all(magic != known for known, _ in _LLMC_TYPES):
         # Its forks, its checkpoints and a damaged header all have a few numbers, and then zeros to the end.
-        if head[256:] == bytes(_LLMC_HEADER_BYTES - 256) and _is_like_llmc(path, head):
+        if head[256:] == bytes(_LLMC_HEADER_BYTES - 256) and _is_like_llmc(size, head):
             raise FormatError(f"{path} has a header like llm.c's, but with the unknown magic number {magic}")
         return None
     if len(head) < 12:
@@ -137,37 +165,24 @@ def _llmc_header(path: str, head: bytes) -> _Header | None:
     return _Header("its llm.c header", np.dtype(_LLMC_TYPES[magic, version]), _LLMC_HEADER_BYTES, count)
 
 
-def _is_like_llmc(path: str, head: bytes) -> bool:
+def _is_like_llmc(size: int, head: bytes) -> bool:
     """Whether it opens with a date and a version, or counts the tokens that follow: padded tokens do neither."""
-    after = os.path.getsize(path) - _LLMC_HEADER_BYTES
+    after = size - _LLMC_HEADER_BYTES
     return any(
         (20200101 <= magic <= 20991231 and version < 100) or (count and after in (2 * count, 4 * count) and not rest)
         for magic, version, count, rest in (struct.unpack_from("<4I", head), struct.unpack_from(">4I", head))
     )
 
 
-def _megatron_header(index: str) -> _Header | None:
-    if not os.path.isfile(index):
+def _megatron_header(file: File | None) -> _Header | None:
+    if file is None:
         return None
-    with open(index, "rb") as file:
-        head = file.read(_MEGATRON_HEADER.size)
-        if not _MEGATRON_MAGIC.startswith(head[: len(_MEGATRON_MAGIC)]):
-            return None
-        if len(head) < _MEGATRON_HEADER.size:
-            raise FormatError(f"the Megatron index {index} is cut short in its header")
-        _, version, code, sequences, documents = _MEGATRON_HEADER.unpack(head)
-        if version != 1 or code not in _MEGATRON_TYPES:
-            raise FormatError(f"the Megatron index {index} has an unknown version ({version}) or type ({code})")
-        # There follow an int32 length for each sequence, an int64 byte offset for each, and an int64 per document.
-        size, expected = os.fstat(file.fileno()).st_size, len(head) + 12 * sequences + 8 * documents
-        if size not in (expected, expected + sequences):  # a multimodal one ends with a byte for each sequence
-            raise FormatError(
-                f"the Megatron index {index} {'is cut short' if size < expected else 'has bytes left over'}, or is "
-                f"another tool's, such as fairseq's: its header calls for {expected} bytes, but it has {size}"
-            )
-        dtype, tokens = np.dtype(_MEGATRON_TYPES[code]), 0
-        if sequences:
-            (length,) = struct.unpack("<i", os.pread(file.fileno(), 4, len(head) + 4 * sequences - 4))
-            (offset,) = struct.unpack("<q", os.pread(file.fileno(), 8, len(head) + 12 * sequences - 8))
-            tokens = offset // dtype.itemsize + length
-    return _Header(f"its index {index}", dtype, 0, tokens)
+    with contextlib.closing(file):
+        index = read_index_header(file)
+    return index and _Header(f"its index {file.name}", index.dtype, 0, index.tokens, index)
+
+
+def _exists(file: File | None) -> bool:
+    if file is not None:
+        file.close()
+    return file is not None

@@ -6,10 +6,11 @@ import warnings
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from batchline._errors import EmptyError, FormatError, integer
+from batchline._errors import EmptyError, integer
 from batchline._formats.file_rows import FileRows, RowField
 from batchline._formats.find_files import Paths, find_files
-from batchline._formats.token_file import inspect_tokens
+from batchline._formats.token_file import TOKEN_SUFFIXES, check_one_type, inspect_tokens, token_type
+from batchline._io.file import LocalFile
 from batchline._sources.dataset import BuiltinDataset
 
 
@@ -24,15 +25,10 @@ class Tokens(BuiltinDataset):
     def __init__(self, paths: Paths, length: int, dtype: DTypeLike | None = None, *, stride: int | None = None) -> None:
         self._length = length = integer("length", length, 1)
         self._stride = stride = length if stride is None else integer("stride", stride, 1, 2**56)
-        wanted = None if dtype is None else _token_type(dtype)
-        files = [inspect_tokens(path, wanted) for path in find_files(paths, (".bin", ".npy"))]
+        wanted = None if dtype is None else token_type(dtype)
+        files = [inspect_tokens(LocalFile(path, path), wanted) for path in find_files(paths, TOKEN_SUFFIXES)]
         first = files[0]
-        for file in files:
-            if file.dtype != first.dtype:
-                raise FormatError(
-                    f"{file.path} reads as {file.dtype}, but {first.path} as {first.dtype}; give dtype if one of them "
-                    "has no header, or join one Tokens for each type with Concat"
-                )
+        check_one_type(files, "join one Tokens for each type with Concat")
         windows = [max(0, (file.tokens - length) // stride + 1) for file in files]
         if not any(windows):
             longest = max(files, key=lambda file: file.tokens)
@@ -62,10 +58,3 @@ class Tokens(BuiltinDataset):
 
     def __repr__(self) -> str:
         return f"<Tokens: {len(self)} windows of {self._length}>"
-
-
-def _token_type(dtype: DTypeLike) -> np.dtype:
-    result = np.dtype(dtype)
-    if result.kind not in "iu" or not result.isnative:
-        raise ValueError(f"dtype must be a little-endian integer type, not {result}")
-    return result

@@ -1,0 +1,2 @@
+// Token files are mapped as any other files of rows are.
+#include "../rows/mapped_files.cpp"

@@ -1,0 +1,92 @@
+"""`batchline tokenize`."""
+
+import dataclasses
+import os
+import shutil
+
+import click
+
+from batchline._cli.output import Report, check_destination, counted, local_argument, reports
+from batchline._cli.source import SourceSpec, takes_source
+from batchline._cli.user_code import find_object, is_object_name
+from batchline._context.user_code import is_a
+from batchline._errors import Error, require
+from batchline._types import Sample
+
+
+@click.command(short_help="Write the text of a table as Megatron's token files.")
+@takes_source
+@click.option("--out", required=True, metavar="PREFIX", help="Write PREFIX.bin and PREFIX.idx.")
+@click.option(
+    "--tokenizer",
+    "name",
+    required=True,
+    metavar="NAME",
+    help="A tokenizer.json, its folder, a model on the Hugging Face Hub, or module:object.",
+)
+@click.option("--column", default="text", help="Where a row has its text.")
+@click.option("--eos", metavar="TOKEN", help="Append this token, or this number, to each document.")
+@click.option("--dtype", type=click.Choice(["uint16", "int32", "int64"]), help="By default, as the vocabulary needs.")
+@click.option("--force", is_flag=True, help="Replace files of the same names.")
+@reports
+def tokenize(
+    report: Report,
+    source: SourceSpec,
+    out: str,
+    name: str,
+    column: str,
+    eos: str | None,
+    dtype: str | None,
+    force: bool,
+) -> None:
+    """Tokenize the text in SOURCE on all cores, one document for each row.
+
+    A run that was interrupted goes on where it stopped, from the folder PREFIX.unfinished.
+    """
+    from batchline.text import Documents
+
+    prefix = local_argument(out).removesuffix(".bin")
+    if not os.path.basename(prefix):
+        raise click.UsageError(f"--out must be the files' name without its ending, such as {prefix}train")
+    paths, unfinished = [f"{prefix}.bin", f"{prefix}.idx"], f"{prefix}.unfinished"
+    for path in paths:
+        check_destination("--out", path, (), source.names)
+        if os.path.exists(path) and not force:
+            raise Error(f"{path} exists; --force replaces it")
+    if os.path.exists(unfinished) and set(os.listdir(unfinished)) - {"text"}:
+        raise Error(f"{unfinished} is needed for the work in progress, but holds other files; choose another --out")
+    tokenizer = _load(name)
+    ending = None if eos is None else _token_number(tokenizer, eos)
+    if source.kind == "table" and source.fields is None:
+        source = dataclasses.replace(source, fields=(column,))
+    documents = Documents(
+        source.open().dataset, tokenizer=tokenizer, column=column, eos=ending, dtype=dtype, cache_dir=unfinished
+    )
+    documents.save(prefix)
+    tokens = int(documents.lengths.sum())
+    shutil.rmtree(unfinished, ignore_errors=True)
+    report.line(f"wrote {' and '.join(paths)}: {counted(tokens, 'token')} in {counted(len(documents), 'document')}")
+    if ending is None:
+        report.line("no token was appended to mark each document's end; --eos does that")
+    report.result(out=paths, documents=len(documents), tokens=tokens, eos=ending)
+
+
+def _load(name: str) -> Sample:
+    if is_object_name(name):
+        return find_object(name)
+    kind, path = require("tokenizers", "text").Tokenizer, os.path.expanduser(name)
+    path = os.path.join(path, "tokenizer.json") if os.path.isdir(path) else path
+    try:
+        return kind.from_file(path) if os.path.exists(path) or path.endswith(".json") else kind.from_pretrained(name)
+    except Exception as error:
+        raise Error(f"cannot load the tokenizer {path}: {error}") from None
+
+
+def _token_number(tokenizer: Sample, token: str) -> int:
+    if token.isdecimal():
+        return int(token)
+    if not (is_a(tokenizer, "tokenizers", "Tokenizer") or is_a(tokenizer, "transformers", "PreTrainedTokenizerBase")):
+        raise click.UsageError(f"--eos must be a number for this kind of tokenizer, not {token}")
+    if (number := tokenizer.get_vocab().get(token)) is None:
+        raise click.UsageError(f"--eos must be a number or one of the tokenizer's tokens, and {token} is neither")
+    return number
