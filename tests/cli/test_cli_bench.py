@@ -126,3 +126,12 @@ def test_the_report_ends_with_the_settings():
     out = run("bench", "x.npy", "-j", 2, "--backend", "threads", "--seconds", 0.001).out
     assert out.endswith("Use: num_workers=2, backend='threads', persistent_workers=True\n")
     assert "reading includes collation" in out
+
+
+def test_a_loaders_batch_transform_is_timed(here):
+    (here / "mine.py").write_text("""
+import time, numpy as np, batchline as bl
+loader = bl.DataLoader(np.zeros((8, 2)), 4, batch_transform=lambda batch: time.sleep(0.02) or batch)
+""")
+    found = run("bench", "mine:loader", "-j", 0, "--seconds", 0.001, "--json").json
+    assert found["seconds_per_sample"]["transform"] >= 0.005 and found["runs"][0]["samples_per_second"] <= 200

@@ -73,7 +73,7 @@ def bench(
 ) -> None:
     """Time SOURCE by worker count and backend, split the time over the stages, and say which settings to use."""
     pipeline = _batched(source.open(), batch_size, shuffle)
-    own_loader = source.kind == "object" and (pipeline.transform is not None or pipeline.collate_fn is not None)
+    own_loader = any(step is not None for step in (pipeline.transform, pipeline.collate_fn, pipeline.batch_transform))
     if transform:
         pipeline = replace(pipeline, transform=_function(transform))
     if collate_fn:
@@ -84,7 +84,7 @@ def bench(
     if not (transform or own_loader or crop == 0):
         pipeline = _cropped(pipeline, crop, notes)
 
-    user_code = Processing(pipeline.transform, pipeline.collate_fn, True, "raise").user_code
+    user_code = Processing(pipeline.transform, pipeline.collate_fn, True, "raise", pipeline.batch_transform).user_code
     user_code = user_code or (indexed := pipeline.source) is None or indexed.runs_user_code
     usual_backend = "processes" if user_code else "threads"
     settings = _settings(pipeline, workers, backend, usual_backend)

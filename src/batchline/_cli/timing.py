@@ -55,7 +55,7 @@ def _pace(loader: DataLoader, workers: int, seconds: float) -> tuple[float, floa
 
 
 def throughput(pipeline: Pipeline, workers: int, backend: str | None, seconds: float, own: bool) -> Measurement:
-    config: dict[str, object] = {}
+    config: dict[str, object] = {"batch_transform": pipeline.batch_transform}
     if workers:
         config |= {"num_workers": workers, "backend": backend, "persistent_workers": True}
         if theirs := pipeline.workers:
@@ -78,7 +78,7 @@ def _is_batched(pipeline: Pipeline) -> bool:
 def split(pipeline: Pipeline, seconds: float) -> dict[str, float]:
     """Seconds a sample in each stage, with one stage running at a time."""
     batched, fused = _is_batched(pipeline), is_fused(pipeline)
-    processing = Processing(pipeline.transform, pipeline.collate_fn, batched, "raise")
+    processing = Processing(pipeline.transform, pipeline.collate_fn, batched, "raise", pipeline.batch_transform)
     raw = {} if fused else {"transform": None, "collate_fn": list if batched else None}
     spent = [0.0, 0.0, 0.0]
     with pipeline.loader(**pipeline.batching, **raw) as loader, keyed(0), _naming_the_sample(pipeline, loader):
@@ -101,9 +101,13 @@ def split(pipeline: Pipeline, seconds: float) -> dict[str, float]:
                 started = perf_counter()
                 batch = processing.collate(samples) if samples else batch
                 spent[2] += perf_counter() - started
+            if processing.batch_transform is not None and (fused or samples):
+                started = perf_counter()
+                processing.batch_transform(batch)
+                spent[1] += perf_counter() - started
         stats = loader.stats()
     each = [part / (stats.samples - before) for part in spent]
-    with pipeline.loader(**pipeline.batching) as loader:
+    with pipeline.loader(**pipeline.batching, batch_transform=pipeline.batch_transform) as loader:
         batch, size = next(iter(loader)), loader.stats().samples
     return dict(zip(STAGES, [*each, _transfer(batch, seconds / 2) / size], strict=True))
 

@@ -5,7 +5,7 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import AsyncIterable, Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -18,6 +18,7 @@ from batchline._loader.loader import DataLoader
 from batchline._sources.adapt import as_dataset
 from batchline._sources.dataset import as_source, is_indexed, is_torch_stream
 from batchline._sources.protocol import Source, describe_index
+from batchline._stream.sources import as_iterable, is_iterable
 from batchline._types import Sample
 from batchline._workers.protocol import WorkerConfig
 
@@ -37,6 +38,7 @@ class Pipeline:
     batching: dict[str, object] = field(default_factory=dict)  # a loader's arguments for order and batch size
     on_error: str = "raise"
     workers: WorkerConfig | None = None  # of the user's own loader
+    batch_transform: Spec = None  # only `bench` makes batches, and so applies this
 
     @property
     def length(self) -> int | None:
@@ -101,7 +103,7 @@ def open_object(text: str) -> Pipeline:
             error.add_note(f"while calling {text} with no arguments")
             raise
         if is_one_shot(found):
-            found = _Again(make)
+            found = as_iterable(lambda: (yield from make()))  # which can be read more than once
     if isinstance(found, DataLoader):
         return _of_loader(found)
     if is_a(found, "torch.utils.data", "DataLoader"):
@@ -116,7 +118,7 @@ def is_one_shot(data: object) -> bool:
 
 
 def _is_data(value: object) -> bool:
-    return is_indexed(value) or isinstance(value, Iterable | AsyncIterable)
+    return is_indexed(value) or is_iterable(value)
 
 
 def _of_loader(loader: DataLoader) -> Pipeline:
@@ -129,6 +131,7 @@ def _of_loader(loader: DataLoader) -> Pipeline:
         {"batch_sampler": order.sampler} if order.batched else batching,
         processing.on_error,
         loader._context.workers,
+        processing.batch_transform,
     )
 
 
@@ -142,13 +145,3 @@ def _of_torch_loader(loader: "torch.utils.data.DataLoader") -> Pipeline:
         batching = {"batch_size": loader.batch_size, "sampler": loader.sampler}
     workers = WorkerConfig(loader.num_workers, "processes", loader.prefetch_factor or 2)
     return Pipeline(loader.dataset, None, None if stock else loader.collate_fn, batching, workers=workers)
-
-
-class _Again:
-    """A function that returns an iterator, as a stream that can be read more than once."""
-
-    def __init__(self, start: Callable[[], Iterator[Sample]]) -> None:
-        self._start = start
-
-    def __iter__(self) -> Iterator[Sample]:
-        return self._start()
