@@ -1,11 +1,13 @@
 """Running the command, and making data for it."""
 
 import contextlib
+import http.server
 import io
 import json
 import subprocess
 import sys
 import tarfile
+import threading
 from dataclasses import dataclass
 
 import numpy as np
@@ -57,6 +59,24 @@ sys.exit(main())
 """
     done = subprocess.run([sys.executable, "-c", code, *map(str, arguments)], capture_output=True, text=True)
     return Result(done.returncode, done.stdout, done.stderr)
+
+
+class _Quiet(http.server.SimpleHTTPRequestHandler):
+    def log_message(self, *arguments):
+        pass
+
+
+@contextlib.contextmanager
+def serving():
+    """The URL of the current folder."""
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Quiet) as server:
+        thread = threading.Thread(target=server.serve_forever, args=(0.01,))
+        thread.start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+            thread.join()
 
 
 def encoded(colour=None, size=(48, 32), kind="JPEG"):

@@ -1,14 +1,11 @@
-import functools
-import http.server
 import json
 import os
-import threading
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from commanding import encoded, fails, photo_samples, run, write_files, write_shards, write_tar
+from commanding import encoded, fails, photo_samples, run, serving, write_files, write_shards, write_tar
 
 import batchline as bl
 
@@ -86,22 +83,11 @@ def test_names_in_the_data_stay_text():
 
 
 def test_remote_shards(here):
-    class Quiet(http.server.SimpleHTTPRequestHandler):
-        def log_message(self, *arguments):
-            pass
-
     write_shards("s-%d.tar", photo_samples(20))
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Quiet, directory=os.getcwd())) as server:
-        thread = threading.Thread(target=server.serve_forever, args=(0.01,))
-        thread.start()
-        try:
-            base = f"http://127.0.0.1:{server.server_port}"
-            result = run("verify", base + "/s-{0..2}.tar?token=secret", "--json", "-j", 2, status=1)
-            run("index", base + "/s-{0..1}.tar", "--out", "remote.json")
-            assert run("show", "remote.json", "--json").json["samples"] == 20
-        finally:
-            server.shutdown()
-            thread.join()
+    with serving() as base:
+        result = run("verify", base + "/s-{0..2}.tar?token=secret", "--json", "-j", 2, status=1)
+        run("index", base + "/s-{0..1}.tar", "--out", "remote.json")
+        assert run("show", "remote.json", "--json").json["samples"] == 20
     assert (result.json["samples"], places(result)) == (20, [("s-2.tar", None, None)])
     assert "secret" not in result.out
 

@@ -34,6 +34,8 @@ from batchline._transforms.crops import CenterCrop
 from batchline._transforms.fieldwise import as_transform
 from batchline._types import Sample
 
+_ROWS_AT_ONCE = 4096
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -221,31 +223,41 @@ class RangeCheck:
     file: str | None = None
     transform: Spec = None
     all_pictures: bool = False
+    is_chunk: bool = False  # whether these samples are stored together, and so may be lost together
 
     @property
     def size(self) -> int:
         return len(self.indices)
 
     def run(self) -> Findings:
+        source, transform = as_source(self.dataset), as_transform(self.transform)
+        if self.is_chunk and len(self.indices) > 1 and (problem := self._lost_whole(source)):
+            return Findings(0, [problem])
         found = Findings(len(self.indices))
-        source = as_source(self.dataset)
-        if self._passes_at_once(source):
-            return found
-        transform = as_transform(self.transform)
-        for index in self.indices:
-            file = self._file(source, index)
-            with _noting(found, file, index):
-                sample = source.read(index) if transform is None else transform(source.read(index))
-                faults = self.rules.faults(flatten(sample, self.names), found.unchecked, self.all_pictures)
-                found.problems += [Problem(file, index, *fault) for fault in faults]
+        for start in range(0, len(self.indices), _ROWS_AT_ONCE):
+            part = self.indices[start : start + _ROWS_AT_ONCE]
+            for index in () if self._passes_at_once(source, part) else part:
+                file = self._file(source, index)
+                with _noting(found, file, index):
+                    sample = source.read(index) if transform is None else transform(source.read(index))
+                    faults = self.rules.faults(flatten(sample, self.names), found.unchecked, self.all_pictures)
+                    found.problems += [Problem(file, index, *fault) for fault in faults]
         return found
 
-    def _passes_at_once(self, source: Source) -> bool:
+    def _lost_whole(self, source: Source) -> Problem | None:
+        """An error about one sample names it, so one that is the same at both ends is about the chunk."""
+        ends = Findings()
+        for index in (self.indices[0], self.indices[-1]):
+            with _noting(ends, self.file):
+                source.read(index)
+        return ends.problems[0] if len(ends.problems) == 2 and len(set(ends.problems)) == 1 else None
+
+    def _passes_at_once(self, source: Source, indices: range) -> bool:
         """Rows of plain numbers and text need not be looked at one by one."""
         if self.transform or source.runs_user_code or not (read := source.read_batch):
             return False
         try:
-            columns = flatten(read(np.arange(self.indices.start, self.indices.stop)))
+            columns = flatten(read(np.arange(indices.start, indices.stop)))
         except Exception:
             return False
         plain = all(
@@ -265,6 +277,17 @@ class RangeCheck:
         return [replace(self, indices=range(index, index + 1)) for index in self.indices]
 
 
+def range_checks(
+    dataset: Dataset, rules: Rules, size: int, names: Sequence[str] | None, file: str | None
+) -> list[RangeCheck]:
+    """A check for each chunk, or where there are none, for each `size` samples."""
+    layout, length = as_source(dataset).layout(), len(dataset)
+    chunks = layout.groups().counts.cumsum().tolist() if layout is not None and layout.chunked else []
+    cuts = [0, *(chunks or [*range(size or 1, length, size or 1), length])]
+    ranges = filter(None, itertools.starmap(range, itertools.pairwise(cuts)))
+    return [RangeCheck(dataset, rules, rows, names, file, is_chunk=bool(chunks)) for rows in ranges]
+
+
 @dataclass(frozen=True)
 class FileCheck:
     """A table, or with its `layout` a batch file."""
@@ -277,21 +300,20 @@ class FileCheck:
 
     def run(self) -> Findings:
         found = Findings()
-        with _noting(found, self.path):
+        with _noting(found, name := redact(self.path)):
             dataset = self._open()
             names = self.source.field_names(dataset)
-            for start in range(0, len(dataset), 4096):
-                rows = range(start, min(start + 4096, len(dataset)))
-                found.add(RangeCheck(dataset, self.rules, rows, names, self.path).run())
+            for check in range_checks(dataset, self.rules, len(dataset), names, name):
+                found.add(check.run())
         return found
 
     def _open(self) -> Dataset:
         if self.layout is None:
-            return replace(self.source, names=(self.path,)).open().dataset
+            return replace(self.source, names=(self.path,)).chunked_if_large().open().dataset
         return Arrays(*(np.fromfile(self.path, "<f4", math.prod(s), offset=o).reshape(s) for s, o in self.layout))
 
     def after_crash(self, error: str) -> Problem:
-        return Problem(self.path, None, None, error)
+        return Problem(redact(self.path), None, None, error)
 
 
 def check_stream(samples: Iterator[Sample], rules: Rules) -> Iterator[Findings]:

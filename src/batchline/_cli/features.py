@@ -95,7 +95,7 @@ def read_rows(
     source: SourceSpec, inputs: str | None, label: str | None, size: int, fitted_on: Sequence[str]
 ) -> Iterator[tuple[np.ndarray, list[Label] | None, Features]]:
     """The rows and their labels. A fit reads rows many times, so they are decoded once, into a temporary file."""
-    pipeline = source.open()
+    pipeline = source.chunked_if_large().open()
     dataset = pipeline.dataset
     if is_one_shot(dataset):
         raise Error(_USED_UP)

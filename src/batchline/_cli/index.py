@@ -8,8 +8,9 @@ import warnings
 import click
 
 from batchline._cli.checks import raw_samples
+from batchline._cli.kinds import kind_of
 from batchline._cli.output import Report, check_destination, counted, explain, reports, tell
-from batchline._cli.source import storage_option
+from batchline._cli.source import SourceSpec, source_option
 from batchline._errors import EmptyError, Error
 from batchline._formats.compression import compression
 from batchline._formats.tar.index import count_in, make_index, stamp_of
@@ -17,45 +18,67 @@ from batchline._io.atomic import new_file
 from batchline._io.locations import is_remote, local_path, redact
 from batchline._io.parallel import in_parallel
 from batchline._io.urls import Options, expand
+from batchline._types import Sample
 
 
-@click.command(short_help="Write the shard list of some shards.")
-@click.argument("names", metavar="SHARDS...", nargs=-1, required=True)
-@click.option("-o", "--out", metavar="FILE.json", help="By default NAME-index.json, beside the shards.")
+@click.command(short_help="Write the list of some shards, or of a table's files, with their counts.")
+@click.argument("names", metavar="SOURCE...", nargs=-1, required=True)
+@click.option("-o", "--out", metavar="FILE.json", help="By default NAME-index.json, beside the files.")
 @click.option("--force", is_flag=True, help="Replace a different file of that name.")
-@storage_option
+@source_option("format")
+@source_option("storage_options")
 @reports
-def index(report: Report, names: tuple[str, ...], out: str | None, force: bool, storage_options: Options) -> None:
-    """Count the samples in SHARDS and write their list, with which they open without being touched.
+def index(
+    report: Report, names: tuple[str, ...], out: str | None, force: bool, format: str | None, storage_options: Options
+) -> None:
+    """Count the samples in SOURCE and write the list of its files, with which they open without being touched.
 
-    SHARDS is files, a folder, a glob, a brace pattern or URLs.
+    SOURCE is tar shards or a table: files, a folder, a glob, a brace pattern or URLs.
     """
-    urls = [url if is_remote(url) else os.path.abspath(local_path(url)) for url in expand(names, storage_options)]
-    name = _common_name(urls)
+    if is_table := bool(format) or _is_table(names[0], storage_options):
+        urls = [
+            file.path for file in SourceSpec("table", names, None, False, storage_options, {"format": format}).tables
+        ]
+    else:
+        urls = [url if is_remote(url) else os.path.abspath(local_path(url)) for url in expand(names, storage_options)]
+    name, noun = _common_name(urls), "file" if is_table else "shard"
     if out is None:
         if any(map(is_remote, urls)):
-            raise click.UsageError("the list of remote shards needs --out")
+            raise click.UsageError(f"the list of remote {noun}s needs --out")
         folder = os.path.commonpath([os.path.dirname(url) for url in urls])
         out = os.path.join(folder, f"{name}-index.json" if name else "index.json")
-    check_destination("--out", out, (".json",))
+    check_destination("--out", out, (".json",), urls)
 
-    counts = _count_all(urls, storage_options)
-    if not sum(counts):
-        raise EmptyError("there is no sample in these shards")
     folder = os.path.dirname(os.path.abspath(out))
-    shards = [_entry(url, count, folder) for url, count in zip(urls, counts, strict=True)]
+    spec: dict[str, Sample]
+    if is_table:
+        from batchline._sources.table_open import table_list
+
+        spec = {**table_list(names, storage_options, folder, format)}
+        entries = [{"url": file["url"], "nsamples": file["rows"]} for file in spec["files"]]
+    else:
+        entries = [_entry(*pair, folder) for pair in zip(urls, _count_all(urls, storage_options), strict=True)]
+        spec = {"__kind__": "wids-shard-index-v1", "wids_version": 1, "name": name, "shardlist": entries}
+    if not (total := sum(entry["nsamples"] for entry in entries)):
+        raise EmptyError(f"there is no sample in these {noun}s")
     if any(url != redact(url) for url in urls):
         warnings.warn("the list leaves out the URLs' passwords and query strings, which may be secret", stacklevel=1)
-    spec = {"__kind__": "wids-shard-index-v1", "wids_version": 1, "name": name, "shardlist": shards}
-    text = json.dumps(spec, indent=1).encode() + b"\n"
+    text = json.dumps(spec, indent=None if is_table else 1).encode() + b"\n"
     if os.path.exists(out) and not force:
         with open(out, "rb") as old:
             if old.read(len(text) + 1) != text:
                 raise Error(f"{out} exists, and differs from the new list; --force replaces it")
     with new_file(out) as file:
         file.write(text)
-    report.line(f"wrote {out}: {counted(sum(counts), 'sample')} in {counted(len(urls), 'shard')}")
-    report.result(out=out, samples=sum(counts), shards=shards)
+    report.line(f"wrote {out}: {counted(total, 'sample')} in {counted(len(urls), noun)}")
+    report.result(out=out, samples=total, shards=entries)
+
+
+def _is_table(name: str, options: Options) -> bool:
+    try:
+        return kind_of(os.path.expanduser(name), options) == "table"
+    except Error:  # a shard may have any name
+        return False
 
 
 def _common_name(urls: list[str]) -> str:
@@ -64,7 +87,7 @@ def _common_name(urls: list[str]) -> str:
     return os.path.commonprefix(stems).rstrip("0123456789").rstrip("-_.")  # noqa: RUF071  # names, not paths
 
 
-def _entry(url: str, count: int, folder: str) -> dict[str, object]:
+def _entry(url: str, count: int, folder: str) -> dict[str, Sample]:
     if is_remote(url):
         return {"url": redact(url), "nsamples": count}
     path = os.path.relpath(url, folder)

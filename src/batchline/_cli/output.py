@@ -19,10 +19,11 @@ from batchline._io.locations import local_only
 _LONGEST_MESSAGE = 2000
 # The library's advice, in the command's words.
 _ADVICE = {
-    "pass allow_pickle=True": "pass --allow-pickle",
+    "(pass|give) allow_pickle=True": "pass --allow-pickle",
+    "give in_memory=False": "pass --chunked",
     "out with columns=": "out with --fields",
     r"header=\[\.\.\.\]": "header=A,B",
-    r"(?<= )(?=(nulls|encoding|delimiter|decimal|header|quotechar)=)": "--",
+    r"(?<= )(?=(format|nulls|encoding|delimiter|decimal|header|quotechar)=)": "--",
 }
 
 

@@ -70,7 +70,7 @@ def show(
         pillow()
     elif image or label:
         raise click.UsageError("--image and --label are for the contact sheet, which needs --out")
-    pipeline = source.open()
+    pipeline = source.chunked_if_large().open()
     dataset, length = pipeline.dataset, pipeline.length
     names = source.field_names(dataset)
     origins, taken = zip(*pipeline.first_samples(count, shuffle, seed), strict=True)

@@ -2,26 +2,23 @@
 
 import contextlib
 import functools
-import glob
 import inspect
-import itertools
 import os
-import re
 import warnings
-from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import click
 
+from batchline._cli.kinds import KINDS, expanded, kind_of, visible
 from batchline._cli.output import counted, explain, some
-from batchline._cli.user_code import Pipeline, is_object_name, open_object
-from batchline._errors import EmptyError, Error
+from batchline._cli.user_code import Pipeline, open_object
+from batchline._errors import EmptyError, require
 from batchline._formats.find_files import find_files
-from batchline._io.braces import expand_braces
-from batchline._io.locations import is_pipe, is_remote, local_only, local_path, redact
-from batchline._io.urls import TAR_NAME, Options
+from batchline._formats.table_registry import FORMATS
+from batchline._io.locations import is_remote, redact
+from batchline._io.urls import Options
 from batchline._sources.arrays import Arrays
 from batchline._sources.batch_files import BatchFiles
 from batchline._sources.dataset import BuiltinDataset
@@ -30,17 +27,15 @@ from batchline._sources.shards import Shards
 from batchline._sources.table import Table
 from batchline._types import Sample
 
+if TYPE_CHECKING:
+    from batchline._formats.table_paths import TablePath
+
 _Command: TypeAlias = Callable[..., int | None]
 
-TABLE_SUFFIXES = (
-    *(".parquet", ".pq", ".arrow", ".feather", ".ipc", ".arrows"),
-    *(kind + packing for kind in (".csv", ".tsv") for packing in ("", ".gz", ".bz2", ".xz", ".zst")),
-)
-# In the order in which they win where a glob matches several: img2dataset leaves tables beside its shards.
-KINDS = ("shards", "batches", "images", "npy", "table", "object")
+_LARGE_TABLE = 2**28  # bytes in its files
 
-HELP = """SOURCE is tar shards (files, folder, glob, brace pattern, URL or shard list), a folder of images or of
-batch_<number>.bin files, .npy files, Parquet, Arrow or CSV files, or module:object for a dataset or loader of yours."""
+HELP = """SOURCE is tar shards or a table (files, folder, glob, brace pattern, URL or list), a folder of images or of
+batch_<number>.bin files, .npy files, or module:object for a dataset or loader of yours."""
 
 
 @dataclass(frozen=True)
@@ -57,31 +52,41 @@ class SourceSpec:
 
     @property
     def files(self) -> list[str]:
-        """Of `.npy` files and tables."""
-        names = [each for name in self.names for each in _expanded(name)]
-        return find_files(names, (".npy",) if self.kind == "npy" else TABLE_SUFFIXES)
+        """Of `.npy` files."""
+        return find_files([each for name in self.names for each in expanded(name)], (".npy",))
 
     @property
-    def partitioned(self) -> bool:
-        return len(self.names) == 1 and os.path.isdir(self.names[0]) and _has_partitions(self.names[0])
+    def tables(self) -> "list[TablePath]":
+        require("pyarrow", "table")
+        from batchline._formats.table_fields import Fields
+        from batchline._formats.table_paths import find_tables
+
+        return find_tables(self.names, Fields(self.fields), self.storage_options, self.options.get("format"))
+
+    def chunked_if_large(self) -> "SourceSpec":
+        """For a command that reads rows only once, and so gains nothing from having them in memory."""
+        if self.kind != "table" or any(map(is_remote, self.names)):
+            return self
+        files = self.tables
+        large = sum(file.size or os.path.getsize(file.path) for file in files) > _LARGE_TABLE
+        has_chunks = {file.format for file in files} in ({"parquet"}, {"arrow"})
+        return replace(self, options=self.options | {"in_memory": False}) if large and has_chunks else self
 
     def open(self) -> Pipeline:
         name = self.names[0]
+        access: dict[str, Sample] = {"storage_options": self.storage_options, "allow_pickle": self.allow_pickle}
         match self.kind:
             case "object":
                 return open_object(name)
             case "shards":
-                options = self.storage_options
-                return Pipeline(
-                    Shards(self.names, self.fields, storage_options=options, allow_pickle=self.allow_pickle)
-                )
+                return Pipeline(Shards(self.names, self.fields, **access))
             case "batches":
                 return Pipeline(BatchFiles(name))
             case "images":
                 return Pipeline(_open_images(self.names))
             case "npy":
                 return Pipeline(Arrays(*self.files))
-        return Pipeline(Table(name if self.partitioned else self.files, self.fields, **self.options))
+        return Pipeline(Table(self.names, self.fields, **access, **self.options))
 
     def field_names(self, dataset: object) -> tuple[str, ...] | None:
         """Names for the parts of a sample that is a tuple or a bare value."""
@@ -112,7 +117,7 @@ class ImageFiles(BuiltinDataset):
 
 def _open_images(names: tuple[str, ...]) -> ImageFolder | ImageFiles:
     if len(names) == 1 and os.path.isdir(names[0]):
-        loose = sum(name.lower().endswith(IMAGE_SUFFIXES) for name in _visible(names[0]))
+        loose = sum(name.lower().endswith(IMAGE_SUFFIXES) for name in visible(names[0]))
         try:
             folder = ImageFolder(names[0])
         except EmptyError:
@@ -125,80 +130,13 @@ def _open_images(names: tuple[str, ...]) -> ImageFolder | ImageFiles:
                 warnings.warn(f"left out {counted(fewer, 'image')} {where} {names[0]}", stacklevel=1)
             if len(folder) > loose:
                 return folder
-    return ImageFiles(find_files([each for name in names for each in _expanded(name)], IMAGE_SUFFIXES))
-
-
-def _expanded(name: str) -> list[str]:
-    return [name] if os.path.exists(name) else list(expand_braces(name))
-
-
-def _visible(folder: str) -> list[str]:
-    return [name for name in os.listdir(folder) if not name.startswith(".")]
-
-
-def _has_partitions(folder: str) -> bool:
-    return any("=" in name and os.path.isdir(os.path.join(folder, name)) for name in _visible(folder))
-
-
-def _kind_of_file(name: str) -> str | None:
-    name = name.lower()
-    if TAR_NAME.search(name):
-        return "shards"
-    if re.fullmatch(r"batch_[0-9]+\.bin", os.path.basename(name)):
-        return "batches"
-    endings = {"images": IMAGE_SUFFIXES, "npy": (".npy",), "table": TABLE_SUFFIXES}
-    return next((kind for kind, suffixes in endings.items() if name.endswith(suffixes)), None)
-
-
-def _kind_of_folder(folder: str) -> str:
-    names = _visible(folder)
-    counts = Counter(map(_kind_of_file, names))
-    if counts["shards"] or counts["batches"]:
-        return "shards" if counts["shards"] else "batches"
-    # A plot beside some arrays does not make an image folder, nor do labels beside the images make a table.
-    other = "npy" if counts["npy"] >= counts["table"] else "table"
-    images = (file for _, _, files in os.walk(folder) for file in files if _kind_of_file(file) == "images")
-    if next(itertools.islice(images, counts[other], None), None):
-        return "images"
-    if _has_partitions(folder):
-        return "table"
-    if counts[other]:
-        return other
-    if any(os.path.islink(path := os.path.join(folder, name)) and os.path.isdir(path) for name in names):
-        return "images"  # whose classes are links, which the walk does not follow
-    raise Error(f"the folder {folder} holds no images, nor directly any shards, batch files, .npy files or tables")
-
-
-def _kind_of(name: str) -> str:
-    if is_pipe(name):
-        raise Error(f"a command is not a SOURCE; put Stream.shards({redact(name)!r}) in a module, and name that")
-    if is_remote(name) and _kind_of_file(redact(name)) in ("npy", "images", "batches"):
-        local_only(name)
-    if is_remote(name) or name.startswith("file://") or ("::" in name and not os.path.exists(name)):
-        return "shards"
-    path = local_path(name)
-    if os.path.isdir(path):
-        return _kind_of_folder(path)
-    if (kind := _kind_of_file(path)) == "batches":
-        raise Error(f"batch files are read by the folder: name {os.path.dirname(path) or '.'}, not {name}")
-    if kind or path.lower().endswith(".json"):
-        return kind or "shards"
-    if os.path.exists(path):
-        raise Error(f"the name {name} does not say what is in it; say so with --kind")
-    if is_object_name(name):
-        return "object"
-    if "{" in name and (first := _expanded(name)[0]) != name:
-        return _kind_of(first)
-    kinds = {_kind_of_file(match) for match in glob.glob(path, recursive=True)}
-    if kind := next((kind for kind in KINDS if kind in kinds and kind != "batches"), None):
-        return kind
-    raise Error(f"found no data at {name}: it is no file or folder, fits none as a pattern, and is not module:object")
+    return ImageFiles(find_files([each for name in names for each in expanded(name)], IMAGE_SUFFIXES))
 
 
 def _parse(names: tuple[str, ...], kind: str | None, given: dict[str, Sample]) -> SourceSpec:
     names = tuple(map(os.path.expanduser, names))
-    if kind is None:
-        kinds = {_kind_of(name): name for name in names}
+    if (kind := kind or ("table" if "format" in given else None)) is None:
+        kinds = {kind_of(name, given.get("storage_options")): name for name in names}
         if len(kinds) > 1:
             found = " and ".join(f"{redact(name)} is {kind}" for kind, name in kinds.items())
             raise click.UsageError(f"the sources must be of one kind, but {found}")
@@ -259,10 +197,12 @@ def _storage_options(pairs: tuple[str, ...]) -> Options:
 
 _OPTIONS = {
     "fields": _SourceOption("--fields", "shards table", "A,B", "Read only these fields or columns.", _listed),
-    "allow_pickle": _SourceOption("--allow-pickle", "shards", "", "Decode pickles, which can run code.", bool),
+    "allow_pickle": _SourceOption("--allow-pickle", "shards table", "", "Decode pickles, which can run code.", bool),
     "storage_options": _SourceOption(
-        "--storage-option", "shards", "KEY=VALUE", "As in skip_signature=true. May be repeated.", _storage_options
+        "--storage-option", "shards table", "KEY=VALUE", "As in skip_signature=true. May be repeated.", _storage_options
     ),
+    "format": _SourceOption("--format", "table", "NAME", f"Of a table, if not by name: csv, {', '.join(FORMATS)}."),
+    "in_memory": _SourceOption("--chunked", "table", "", "Do not read a table into memory.", lambda given: False),
     "nulls": _SourceOption("--nulls", "table", "VALUE", "What to put in a table's gaps.", _number_or_text),
     "encoding": _SourceOption("--encoding", "table", "NAME", "Of a CSV file, such as cp1252."),
     "delimiter": _SourceOption("--delimiter", "table", "MARK", "Of a CSV file."),
@@ -270,7 +210,10 @@ _OPTIONS = {
     "header": _SourceOption("--header", "table", "LINE", "Of a CSV file: a line's number, A,B or false.", _header),
     "quotechar": _SourceOption("--quotechar", "table", "MARK", "Of a CSV file; '' for none."),
 }
-storage_option = functools.partial(_OPTIONS["storage_options"].add, "storage_options")
+
+
+def source_option(name: str) -> Callable[[_Command], _Command]:
+    return functools.partial(_OPTIONS[name].add, name)
 
 
 def takes_source(command: _Command) -> _Command:
@@ -290,6 +233,6 @@ def takes_source(command: _Command) -> _Command:
             raise
 
     for name in reversed(added):
-        _OPTIONS[name].add(name, run)
+        source_option(name)(run)
     click.option("--kind", type=click.Choice(KINDS), help="What SOURCE is, where its name does not say.")(run)
     return click.argument("names", metavar="SOURCE...", nargs=-1, required=True)(run)

@@ -60,7 +60,12 @@ def tokenize(
     if source.kind == "table" and source.fields is None:
         source = dataclasses.replace(source, fields=(column,))
     documents = Documents(
-        source.open().dataset, tokenizer=tokenizer, column=column, eos=ending, dtype=dtype, cache_dir=unfinished
+        source.chunked_if_large().open().dataset,
+        tokenizer=tokenizer,
+        column=column,
+        eos=ending,
+        dtype=dtype,
+        cache_dir=unfinished,
     )
     documents.save(prefix)
     tokens = int(documents.lengths.sum())

@@ -1,14 +1,28 @@
 """`batchline verify`."""
 
+import bisect
+import contextlib
+import itertools
 import os
+import tempfile
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import click
 
-from batchline._cli.checks import Check, FileCheck, Findings, Problem, RangeCheck, Rules, ShardCheck, check_stream
+from batchline._cli.checks import (
+    Check,
+    FileCheck,
+    Findings,
+    Problem,
+    RangeCheck,
+    Rules,
+    ShardCheck,
+    check_stream,
+    range_checks,
+)
 from batchline._cli.output import Report, counted, explain, progress, reports, some
 from batchline._cli.source import HELP, SourceSpec, takes_source
 from batchline._cli.user_code import Pipeline
@@ -61,7 +75,7 @@ def verify(source: SourceSpec, report: Report, workers: int | None, images: bool
 
 
 def _line(problem: Problem) -> str:
-    if problem.sample is None and problem.error.startswith(problem.file or ""):
+    if problem.sample is None and (problem.file or "") in problem.error:
         return problem.error
     place = [
         problem.file,
@@ -78,7 +92,21 @@ def _bad_file(path: str | None, error: BaseException | str) -> Findings:
 def _findings(source: SourceSpec, rules: Rules, workers: int) -> Iterator[Findings]:
     """Files are opened one by one, since opening the source as a whole stops at the first that is bad."""
     by_kind = {"shards": _shards, "batches": _batch_files, "npy": _arrays, "table": _tables}
-    return by_kind.get(source.kind, _samples)(source, rules, workers)
+    with contextlib.nullcontext() if source.kind == "object" else _empty_cache():
+        yield from by_kind.get(source.kind, _samples)(source, rules, workers)
+
+
+@contextlib.contextmanager
+def _empty_cache() -> Iterator[None]:
+    """A copy that is whole would hide damage in the source."""
+    before = os.environ.get("BATCHLINE_CACHE")
+    with tempfile.TemporaryDirectory(prefix="batchline-") as folder:
+        os.environ["BATCHLINE_CACHE"] = folder
+        try:
+            yield
+        finally:
+            del os.environ["BATCHLINE_CACHE"]
+            os.environ.update({} if before is None else {"BATCHLINE_CACHE": before})
 
 
 def _shards(source: SourceSpec, rules: Rules, workers: int) -> Iterator[Findings]:
@@ -122,20 +150,26 @@ def _arrays(source: SourceSpec, rules: Rules, workers: int) -> Iterator[Findings
     checks: list[Check] = []
     for path, array in arrays.items():
         rows_at_once = max(1, min(2**16, len(array) * 2**24 // os.path.getsize(path)))
-        checks += [RangeCheck(array, rules, rows, ["row"], path) for rows in _ranges(len(array), rows_at_once)]
+        checks += range_checks(array, rules, rows_at_once, ["row"], path)
     yield from (Findings(0, found.problems) for found in _run(checks, workers, "rows"))
     yield Findings(max(map(len, arrays.values()), default=0))
 
 
 def _tables(source: SourceSpec, rules: Rules, workers: int) -> Iterator[Findings]:
-    paths = list(source.names) if source.partitioned else source.files
-    sound = True
-    for found in _run([FileCheck(source, rules, path) for path in paths], workers, "files"):
+    files, sound = source.tables, True
+    if any(file.scan for file in files):  # a list has what is needed to read them, and the counts to compare with
+        checks = range_checks(source.open().dataset, rules, 1, None, None)
+        ends = list(itertools.accumulate(sum(span.rows for span in file.scan.spans) for file in files if file.scan))
+        if len(ends) == len(files):
+            checks = [replace(check, file=files[bisect.bisect(ends, check.indices[0])].name) for check in checks]
+        yield from _run(checks, workers, "rows")
+        return
+    for found in _run([FileCheck(source, rules, file.path) for file in files], workers, "files"):
         sound = sound and all(problem.sample is not None for problem in found.problems)
         yield found
-    if sound and len(paths) > 1:
+    if sound and len(files) > 1:
         try:
-            source.open()
+            source.chunked_if_large().open()
         except ValueError as error:
             yield _bad_file(None, error)
 
