@@ -10,6 +10,7 @@ from commanding import encoded, fails, photo_samples, run, run_without, write_fi
 from PIL import Image
 
 import batchline as bl
+from batchline.text import Documents
 
 EXTRAS = ["PIL", "torch", "pyarrow", "obstore", "msgpack", "sklearn", "scipy"]
 MINE = """
@@ -33,6 +34,8 @@ def sources(here):
     bl.write_batch_file("batches/batch_0.bin", np.zeros((4, 3)), np.zeros(4))
     np.save("x.npy", np.zeros((5, 2, 2), np.uint8))
     np.save("y.npy", np.arange(5))
+    Documents([[1, 2, 0], [3, 0], [4]]).save("docs")
+    np.arange(2500, dtype="u2").tofile("bare.bin")
 
 
 @pytest.mark.parametrize(
@@ -50,6 +53,11 @@ def sources(here):
         ("x.npy y.npy", "npy", 5, "x y"),
         ("t.csv", "table", 2, "a b"),
         ("t.dat --kind table", "table", 1, "a"),
+        ("docs", "tokens", 3, "tokens"),
+        ("docs.*", "tokens", 3, "tokens"),
+        ("bare.bin", "tokens", 2, "tokens"),
+        ("bare.bin --eos 0", "tokens", 2, "tokens"),
+        ("bare.bin --dtype uint32", "tokens", 1, "tokens"),
         ("mine:pair", "object", 6, "0 1"),
         ("mine.py:make", "object", 4, "a.b"),
         ("mine:stream", "object", None, "sample"),

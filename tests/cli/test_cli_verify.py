@@ -8,6 +8,7 @@ import pytest
 from commanding import encoded, fails, photo_samples, run, serving, write_files, write_shards, write_tar
 
 import batchline as bl
+from batchline.text import Documents
 
 
 def places(result):
@@ -135,6 +136,15 @@ def test_tables():
     assert found == [("t0.parquet", None, None), ("t2.parquet", 1, "image.bytes"), ("t3.parquet", None, None)]
     pq.write_table(pa.table({"y": [1], "z": [2]}), "other.parquet")
     assert "has the columns" in run("verify", "t1.parquet", "other.parquet", "-j", 0, status=1).out
+
+
+def test_token_files(here):
+    Documents([[1, 2, 0], [3, 0], [4]]).save("t")
+    with serving() as base:
+        assert run("verify", f"{base}/t.bin", "-j", 0).out.startswith("3 samples read")
+    os.truncate("t.bin", 4)
+    write_files(here, {"a.bin": bytes(3), "b.bin": bytes(8)})
+    assert places(run("verify", ".", "-j", 0, "--json", status=1)) == [("a.bin", None, None), ("t.bin", None, None)]
 
 
 DATASET = """

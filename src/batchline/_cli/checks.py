@@ -290,7 +290,7 @@ def range_checks(
 
 @dataclass(frozen=True)
 class FileCheck:
-    """A table, or with its `layout` a batch file."""
+    """A file of a table or of tokens, or with its `layout` a batch file."""
 
     source: SourceSpec
     rules: Rules

@@ -20,9 +20,10 @@ _SUFFIXES = {
     "npy": (".npy",),
     "json": (".json",),  # a list of shards, a table, or a note beside other data
     "table": table_registry.SUFFIXES,
+    "tokens": (".bin",),
 }
 # In the order in which they win where a glob matches several: img2dataset leaves tables beside its shards.
-KINDS = ("shards", "batches", "images", "npy", "table", "object")
+KINDS = ("shards", "batches", "images", "npy", "table", "tokens", "object")
 _LOCAL_KINDS = ("batches", "images", "npy")
 _SHARD_LIST = re.compile(rb'(?<!\\)"(shardlist|wids_version|source_url)"\s*:')
 
@@ -36,7 +37,9 @@ def kind_of(name: str, options: Options) -> str:
         return kind_of(first, options)
     if is_remote(name):
         return _kind_of_url(name, options)
-    if os.path.isdir(path := local_path(name)):
+    if os.path.isfile(f"{(path := local_path(name))}.idx") and os.path.isfile(f"{path}.bin"):  # Megatron's prefix
+        return "tokens"
+    if os.path.isdir(path):
         return _kind_of_folder(path)
     if (kind := _kind_of_file(path)) == "batches":
         raise Error(f"batch files are read by the folder: name {os.path.dirname(path) or '.'}, not {name}")
@@ -102,7 +105,7 @@ def _kind_of_folder(folder: str) -> str:
     if counts["shards"] or counts["batches"]:
         return "shards" if counts["shards"] else "batches"
     # A plot beside some arrays does not make an image folder, nor do labels beside the images make a table.
-    other = max(("npy", "table"), key=counts.__getitem__)
+    other = max(("npy", "table", "tokens"), key=counts.__getitem__)
     images = (file for _, _, files in os.walk(folder) for file in files if _kind_of_file(file) == "images")
     if next(itertools.islice(images, counts[other], None), None):
         return "images"
@@ -115,4 +118,6 @@ def _kind_of_folder(folder: str) -> str:
         return "images"  # whose classes are links, which the walk does not follow
     if counts["json"]:
         return "table"
-    raise Error(f"the folder {folder} holds no images, nor directly any shards, batch files, .npy files or tables")
+    raise Error(
+        f"the folder {folder} holds no images, nor directly any shards, batch files, .npy files, tables or tokens"
+    )

@@ -21,9 +21,10 @@ _LONGEST_MESSAGE = 2000
 _ADVICE = {
     "(pass|give) allow_pickle=True": "pass --allow-pickle",
     "give in_memory=False": "pass --chunked",
+    "give eos,": "give --eos,",
     "out with columns=": "out with --fields",
     r"header=\[\.\.\.\]": "header=A,B",
-    r"(?<= )(?=(format|nulls|encoding|delimiter|decimal|header|quotechar)=)": "--",
+    r"(?<= )(?=(eos|dtype|format|nulls|encoding|delimiter|decimal|header|quotechar)=)": "--",
 }
 
 

@@ -17,14 +17,17 @@ from batchline._cli.user_code import Pipeline, open_object
 from batchline._errors import EmptyError, require
 from batchline._formats.find_files import find_files
 from batchline._formats.table_registry import FORMATS
+from batchline._formats.token_file import TOKEN_SUFFIXES, inspect_tokens, token_type
+from batchline._io.file import LocalFile
 from batchline._io.locations import is_remote, redact
-from batchline._io.urls import Options
+from batchline._io.urls import Options, expand_files
 from batchline._sources.arrays import Arrays
 from batchline._sources.batch_files import BatchFiles
 from batchline._sources.dataset import BuiltinDataset
 from batchline._sources.image_folder import IMAGE_SUFFIXES, ImageFolder
 from batchline._sources.shards import Shards
 from batchline._sources.table import Table
+from batchline._sources.tokens import Tokens
 from batchline._types import Sample
 
 if TYPE_CHECKING:
@@ -32,10 +35,11 @@ if TYPE_CHECKING:
 
 _Command: TypeAlias = Callable[..., int | None]
 
+_TOKEN_WINDOW = 1024
 _LARGE_TABLE = 2**28  # bytes in its files
 
 HELP = """SOURCE is tar shards or a table (files, folder, glob, brace pattern, URL or list), a folder of images or of
-batch_<number>.bin files, .npy files, or module:object for a dataset or loader of yours."""
+batch_<number>.bin files, .npy files, token files, or module:object for a dataset or loader of yours."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,11 @@ class SourceSpec:
 
     @property
     def files(self) -> list[str]:
-        """Of `.npy` files."""
+        """Of arrays and of tokens."""
+        if self.kind == "tokens":
+            from batchline.text._from_files import _local_matches
+
+            return expand_files(self.names, None, TOKEN_SUFFIXES, _local_matches)
         return find_files([each for name in self.names for each in expanded(name)], (".npy",))
 
     @property
@@ -86,6 +94,8 @@ class SourceSpec:
                 return Pipeline(_open_images(self.names))
             case "npy":
                 return Pipeline(Arrays(*self.files))
+            case "tokens":
+                return Pipeline(_open_tokens(self.files, **self.options))
         return Pipeline(Table(self.names, self.fields, **access, **self.options))
 
     def field_names(self, dataset: object) -> tuple[str, ...] | None:
@@ -95,7 +105,7 @@ class SourceSpec:
             return stems if len(set(stems)) == len(stems) else None
         if self.kind == "images":
             return ("image", "class") if isinstance(dataset, ImageFolder) else ("image",)
-        return {"shards": self.fields, "batches": ("inputs", "targets")}.get(self.kind)
+        return {"shards": self.fields, "batches": ("inputs", "targets"), "tokens": ("tokens",)}.get(self.kind)
 
 
 class ImageFiles(BuiltinDataset):
@@ -133,9 +143,21 @@ def _open_images(names: tuple[str, ...]) -> ImageFolder | ImageFiles:
     return ImageFiles(find_files([each for name in names for each in expanded(name)], IMAGE_SUFFIXES))
 
 
+def _open_tokens(paths: list[str], eos: int | None = None, dtype: str | None = None) -> BuiltinDataset:
+    """Documents, or windows where nothing says how the tokens are cut."""
+    from batchline.text import Documents
+
+    if eos is None and not any(map(is_remote, paths)):
+        files = [inspect_tokens(LocalFile(path, path), None if dtype is None else token_type(dtype)) for path in paths]
+        if not all(file.megatron for file in files):
+            return Tokens(paths, min([_TOKEN_WINDOW, *(file.tokens for file in files if file.tokens)]), dtype)
+    return Documents(paths, eos=eos, dtype=dtype)
+
+
 def _parse(names: tuple[str, ...], kind: str | None, given: dict[str, Sample]) -> SourceSpec:
     names = tuple(map(os.path.expanduser, names))
-    if (kind := kind or ("table" if "format" in given else None)) is None:
+    told_by = {"format": "table", "eos": "tokens", "dtype": "tokens"}
+    if (kind := kind or next((told_by[name] for name in given if name in told_by), None)) is None:
         kinds = {kind_of(name, given.get("storage_options")): name for name in names}
         if len(kinds) > 1:
             found = " and ".join(f"{redact(name)} is {kind}" for kind, name in kinds.items())
@@ -209,6 +231,8 @@ _OPTIONS = {
     "decimal": _SourceOption("--decimal", "table", "MARK", "Of a CSV file: a point or a comma."),
     "header": _SourceOption("--header", "table", "LINE", "Of a CSV file: a line's number, A,B or false.", _header),
     "quotechar": _SourceOption("--quotechar", "table", "MARK", "Of a CSV file; '' for none."),
+    "eos": _SourceOption("--eos", "tokens", "NUMBER", "The token that ends each document.", click.IntRange(0)),
+    "dtype": _SourceOption("--dtype", "tokens", "TYPE", "Of tokens that have no header, such as uint32."),
 }
 
 

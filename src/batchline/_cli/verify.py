@@ -7,7 +7,7 @@ import os
 import tempfile
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 
 import click
@@ -91,7 +91,8 @@ def _bad_file(path: str | None, error: BaseException | str) -> Findings:
 
 def _findings(source: SourceSpec, rules: Rules, workers: int) -> Iterator[Findings]:
     """Files are opened one by one, since opening the source as a whole stops at the first that is bad."""
-    by_kind = {"shards": _shards, "batches": _batch_files, "npy": _arrays, "table": _tables}
+    by_kind: dict[str, Callable[[SourceSpec, Rules, int], Iterator[Findings]]]
+    by_kind = {"shards": _shards, "batches": _batch_files, "npy": _arrays, "table": _tables, "tokens": _files}
     with contextlib.nullcontext() if source.kind == "object" else _empty_cache():
         yield from by_kind.get(source.kind, _samples)(source, rules, workers)
 
@@ -156,15 +157,20 @@ def _arrays(source: SourceSpec, rules: Rules, workers: int) -> Iterator[Findings
 
 
 def _tables(source: SourceSpec, rules: Rules, workers: int) -> Iterator[Findings]:
-    files, sound = source.tables, True
+    files = source.tables
     if any(file.scan for file in files):  # a list has what is needed to read them, and the counts to compare with
         checks = range_checks(source.open().dataset, rules, 1, None, None)
         ends = list(itertools.accumulate(sum(span.rows for span in file.scan.spans) for file in files if file.scan))
         if len(ends) == len(files):
             checks = [replace(check, file=files[bisect.bisect(ends, check.indices[0])].name) for check in checks]
-        yield from _run(checks, workers, "rows")
-        return
-    for found in _run([FileCheck(source, rules, file.path) for file in files], workers, "files"):
+        return _run(checks, workers, "rows")
+    return _files(source, rules, workers, [file.path for file in files])
+
+
+def _files(source: SourceSpec, rules: Rules, workers: int, files: list[str] | None = None) -> Iterator[Findings]:
+    """Each alone, and then whether they fit together."""
+    files, sound = files or source.files, True
+    for found in _run([FileCheck(source, rules, file) for file in files], workers, "files"):
         sound = sound and all(problem.sample is not None for problem in found.problems)
         yield found
     if sound and len(files) > 1:
