@@ -15,6 +15,7 @@ SCRIPTS = {
     "padding": "Padding",
     "sources": "Sources",
     "text": "Text",
+    "stored_arrays": "Stored arrays",
     "shards": "Shards",
     "streams": "Streams",
     "remote": "Remote shards",

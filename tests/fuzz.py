@@ -1,4 +1,4 @@
-"""Feeds mutated files to the parsers of tar, the offset index, npy, ten and batch files.
+"""Feeds mutated files to the parsers of tar, the offset index, npy, ten, batch files, MDS and TFRecord.
 
     python tests/fuzz.py --sanitize --seconds 120
 
@@ -194,12 +194,60 @@ def fuzz_token_file(rng, folder):
     return True
 
 
+def read_rows(path):
+    """`None` if the file is refused, and `None` for each row that is."""
+    try:
+        table = bl.Table(path, cache_dir=path.parent / "cache", nulls=0)
+    except (bl.FormatError, bl.EmptyError):
+        return None
+    rows = [None] * len(table)
+    for at in range(len(rows)):
+        with contextlib.suppress(bl.FormatError):
+            rows[at] = table[at]
+    return rows if any(rows) else None
+
+
+def fuzz_mds(rng, folder):
+    """A row that is read has the bytes that lie at its place."""
+    from record_files import mds_shard
+
+    array, listed = b"\x08\x08\1\2ab", np.array([0, 2, 1, 2], "<u4").tobytes() + b"abc"
+    cells = {"bytes": b"x" * 9, "int": bytes(8), "str": "é".encode(), "ndarray:int16:2": b"abcd", "ndarray": array}
+    cells |= {"list[png]": listed, "json": b"[1]"}
+    sound = mds_shard({name: name for name in cells}, [list(cells.values())] * 3)
+    start = rng.choice([0, int.from_bytes(sound[4:8], "little")])  # else the header would take most of the damage
+    (path := folder / f"{rng.random()}.mds").write_bytes(data := sound[:start] + mutate(rng, sound[start:]))
+    rows = read_rows(path)
+    for at, row in enumerate(rows or ()):
+        first, last = np.frombuffer(data, "<u4", 2, 4 + 4 * at)
+        assert not row or all(value in data[first:last] for value in row.values() if isinstance(value, bytes))
+    assert data != sound or [row["ndarray"].tolist() for row in rows] == [[[97, 98]]] * 3
+    return rows is not None
+
+
+def fuzz_tfrecord(rng, folder):
+    """A damaged record under a right checksum reaches the parser, and leaves its neighbours' values alone."""
+    from record_files import example, record
+
+    sound = example({"b": [b"abc", b""], "f": [0.5, 2.0], "i": [-1, 300], "one": [7]})
+    data = record(sound) + record(bytes(mutate(rng, sound))) + record(sound)
+    (path := folder / f"{rng.random()}.tfrecord").write_bytes(mutate(rng, data) if rng.random() < 0.5 else data)
+    rows = read_rows(path)
+    if rows and path.read_bytes() == data:
+        assert all(
+            (r["b"], r["f"].tolist(), r["i"].tolist()) == ([b"abc", b""], [0.5, 2], [-1, 300]) for r in rows[::2]
+        )
+    return rows is not None
+
+
 TARGETS = {
     "token file": fuzz_token_file,
     "tar": fuzz_tar,
     "npy": fuzz_npy,
     "ten": fuzz_ten,
     "batch file": fuzz_batch_file,
+    "MDS": fuzz_mds,
+    "TFRecord": fuzz_tfrecord,
 }
 
 
@@ -214,13 +262,13 @@ def run(name, seed, cases):
                 error.add_note(f"in case {case} of {name!r} with --seed {seed}")
                 raise
             for file in Path(folder).iterdir():  # overwriting is far slower
-                file.unlink()
+                shutil.rmtree(file) if file.is_dir() else file.unlink()
     return outcomes
 
 
 def run_sanitized(arguments):
     """Runs this script again, on a copy of the package whose native parsers are instrumented."""
-    build, modules = ROOT / "build" / "fuzz", ["tar", "text", "rows"]
+    build, modules = ROOT / "build" / "fuzz", ["tar", "text", "rows", "columns"]
     flags = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS"
     options = [f"-DCMAKE_CXX_FLAGS={flags}", "-DCMAKE_BUILD_TYPE=Debug", f"-DPython_EXECUTABLE={sys.executable}"]
     subprocess.run(["cmake", "-S", ROOT, "-B", build, *options], check=True, stdout=subprocess.DEVNULL)

@@ -4,7 +4,6 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
-import scipy.sparse
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -176,8 +175,6 @@ def test_any_column_with_rows_serves_and_others_are_named():
     [batch] = bl.DataLoader((Lazy(), tuple(Y), {"x": X}, frame), 11)
     assert same(batch, (Y, Y, {"x": X}, np.stack([Y * 0.5, Y > 0], 1)))
     assert len(bl.DataLoader((Lazy(), Lazy()))) == 11 and len(bl.DataLoader(((1, "a"), (2, "b"), (3, "c")))) == 3
-    with pytest.raises(TypeError, match=r"array 0 must be an array.*csr"):
-        bl.DataLoader((scipy.sparse.csr_matrix(X[:, 0]), Y))
 
 
 @pytest.mark.parametrize("wrap", [list, bl.Arrays])

@@ -6,10 +6,10 @@
 
 #include <algorithm>
 #include <cstring>
-#include <deque>
 #include <string_view>
 #include <vector>
 
+#include "buffers.h"
 #include "nogil.h"
 
 namespace nb = nanobind;
@@ -22,35 +22,7 @@ void bind(nb::module_& module);
 
 namespace {
 
-using Indices = nb::ndarray<const int64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-
-constexpr size_t kKeepGilBytes = 64 << 10;  // a smaller copy is done before another thread could wake
-constexpr size_t kAhead = 6;                // rows whose memory is asked for before their turn
-
-// The memory of some objects with the buffer protocol, for as long as this lives.
-class Buffers {
- public:
-  Buffers() = default;
-  Buffers(const Buffers&) = delete;
-  ~Buffers() {
-    for (Py_buffer& view : views_) PyBuffer_Release(&view);
-  }
-
-  std::string_view add(nb::handle object, int flags = PyBUF_SIMPLE) {
-    if (PyObject_GetBuffer(object.ptr(), &views_.emplace_back(), flags)) {
-      views_.pop_back();
-      throw nb::python_error();
-    }
-    return {static_cast<const char*>(views_.back().buf), size_t(views_.back().len)};
-  }
-
- private:
-  std::deque<Py_buffer> views_;
-};
-
-void check(bool sound) {
-  if (!sound) throw nb::value_error("a row lies outside its chunk");
-}
+constexpr size_t kAhead = 6;  // rows whose memory is asked for before their turn
 
 void take_rows(nb::list chunks, Indices which, Indices rows, nb::handle out) {
   Buffers buffers;
@@ -148,10 +120,16 @@ int64_t first_written(nb::list files) {
 }
 
 }  // namespace
+
+void bind_sparse(nb::module_& module);
+void bind_tfrecord(nb::module_& module);
+
 }  // namespace bl
 
 NB_MODULE(columns, module) {
   nb::set_leak_warnings(false);  // daemon threads hold chunks until the process ends
+  bl::bind_sparse(module);
+  bl::bind_tfrecord(module);
   module.def("take_rows", bl::take_rows);
   module.def("take_strings", bl::take_strings);
   module.def("map_file", bl::map_file);

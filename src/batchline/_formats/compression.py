@@ -102,8 +102,8 @@ def decompress(pieces: Iterator[Piece], kind: str, name: str) -> Iterator[bytes]
 
 
 def _decompressor(kind: str) -> tuple[Callable[[], _Decompressor], type[Exception]]:
-    if kind == "gzip":
-        return lambda: zlib.decompressobj(zlib.MAX_WBITS | 16), zlib.error
+    if kind in ("gzip", "zlib"):
+        return lambda: zlib.decompressobj(zlib.MAX_WBITS | 16 * (kind == "gzip")), zlib.error
     if kind == "bzip2":
         import bz2
 
@@ -123,4 +123,4 @@ def _drain(state: _Decompressor, data: bytes, kind: str) -> Iterator[bytes]:
     while not state.eof and (plain := state.decompress(data, PIECE)):
         yield plain
         # zlib hands back the input that it has not used; the other two keep it.
-        data = state.unconsumed_tail if kind == "gzip" else b""  # type: ignore[attr-defined]
+        data = state.unconsumed_tail if kind in ("gzip", "zlib") else b""  # type: ignore[attr-defined]

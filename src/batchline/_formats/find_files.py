@@ -27,11 +27,7 @@ def local_paths(paths: Paths) -> list[str]:
     for given in [paths] if isinstance(paths, str | bytes | os.PathLike) else paths:
         if not isinstance(given, str | bytes | os.PathLike):
             raise TypeError(f"expected the path of a file, not {type(given).__name__}")
-        try:
-            found.append(local_only(given))
-        except FileNotFoundError as error:
-            cure = "Only local paths can be used here: download the files, or mount their bucket, and give that path"
-            raise FileNotFoundError(error.errno, cure, error.filename) from None
+        found.append(local_only(given))
     if not found:
         raise EmptyError("the list of files is empty")
     return found

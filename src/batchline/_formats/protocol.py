@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from batchline._io.cache import EntryWriter
-from batchline._io.file import File
+from batchline._io.file import File, Origin
 from batchline._io.index_file import IndexFile
 from batchline._native.tar import Unreadable as Unreadable
 from batchline._types import Batch, Indices, Sample
@@ -49,6 +49,7 @@ class ChunkPlace:
     span: Span
     first: int  # the number of its first sample within the file
     index: Callable[[], bytes]  # the `index` of the file's scan
+    origin: Origin  # the file, unless the format says otherwise
 
 
 @dataclass
@@ -103,6 +104,10 @@ class Format(Protocol):
 
     def scan(self, file: File) -> Scan | None:
         """`None` if the file is one chunk, which must be unpacked to be counted."""
+
+    def origin(self, file: File) -> Origin:
+        """What a chunk is made from, if that is not the file alone. It is asked for its version after `unpack`."""
+        return file
 
     def unpack(self, place: ChunkPlace, out: EntryWriter) -> tuple[int, bytes]:
         """Write a chunk in the form that the reader opens, and give its number of samples and its index."""

@@ -9,7 +9,7 @@ _OTHER_FORMATS = {
     rb"PK\x03\x04": "an Excel workbook or another zip archive; save or unpack it as CSV",
     rb"\xd0\xcf\x11\xe0": "an Excel workbook; save it as CSV",
     rb"\x93NUMPY": "a NumPy array; read it with Arrays",
-    rb"\x89HDF\r\n|MATLAB 7\.3": "HDF5; give its arrays to Arrays, as in Arrays(x=h5py.File(path)['x'])",
+    rb"\x89HDF\r\n|MATLAB 7\.3": "HDF5; give its arrays to Arrays, as in Arrays('file.h5/x')",
     rb"\s*(\[\s*)?\{\s*\"": "JSON; give format='jsonl', or a name that ends in .jsonl",
     rb"(?i)\s*<(!doctype|html|\?xml)": "a web page or XML",
     rb"version https://git-lfs": "a Git LFS pointer; fetch the file with git lfs pull",

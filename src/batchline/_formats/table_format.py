@@ -115,19 +115,20 @@ def check_chunk_size(size: int, name: str) -> None:
 def unpacked(file: File) -> tuple[str | None, Iterator[bytes | memoryview]]:
     """How a file is compressed, if it is, and its plain bytes in pieces. A compressed file must be one chunk."""
     kind, pieces = plain_pieces(file.stream(), file.name)
+    return kind, bounded(pieces, file) if kind else pieces
 
-    def bounded() -> Iterator[bytes | memoryview]:
-        size, most = 0, most_expanded(file.version().size)
-        for piece in pieces:
-            check_chunk_size(size := size + len(piece), file.name)
-            if size > most:
-                raise FormatError(
-                    f"{file.name} unpacks past the limit of {most >> 20} MiB for its size; if it is sound, store "
-                    "it uncompressed"
-                )
-            yield piece
 
-    return kind, bounded() if kind else pieces
+def bounded(pieces: Iterator[bytes | memoryview], file: File) -> Iterator[bytes | memoryview]:
+    """The plain bytes of a file that is one chunk, as far as the limits allow."""
+    size, most = 0, most_expanded(file.version().size)
+    for piece in pieces:
+        check_chunk_size(size := size + len(piece), file.name)
+        if size > most:
+            raise FormatError(
+                f"{file.name} unpacks past the limit of {most >> 20} MiB for its size; if it is sound, store it "
+                "uncompressed"
+            )
+        yield piece
 
 
 class FileReader(io.RawIOBase):

@@ -26,6 +26,7 @@ from batchline._io.locations import is_remote, is_web, redact, signature
 from batchline._io.remote import pinning
 from batchline._io.storage_options import Options
 from batchline._io.urls import expand_files
+from batchline._native.columns import record_length
 
 # A folder means its files of the first of these kinds that it has. JSON files are often notes on the others.
 _PREFERRED = (
@@ -92,9 +93,11 @@ def _format_of(path: str) -> str:
             raise ValueError(f"the name of {redact(path)} does not tell its format; give format=, or end a folder in /")
     elif stat.S_ISREG(os.stat(path).st_mode):  # and not a pipe, which can be read only once
         with open(path, "rb") as file:
-            head = file.read(8)
+            head = file.read(12)
     if head.startswith(b"PAR1\x15") or by_name == "parquet":
         return "parquet"
+    if record_length(head) >= 0:  # which a checksum vouches for
+        return "tfrecord"
     is_arrow = head.startswith((FILE_START, STREAM_START)) and by_name in (None, "csv", "jsonl")
     return "arrow" if is_arrow else by_name or "csv"
 

@@ -11,6 +11,7 @@ from batchline._formats.table_fields import Fields
 
 FAULT = b"batchline.fault"  # in a field's metadata: why the column cannot be read, which matters only if it is chosen
 STORED_AS = b"batchline.stored"  # likewise: what sparse files hold, where the table's type is a wider one
+REPEATED = b"batchline.repeated"  # likewise: a single value is a list of one, should another file have lists
 
 
 class FileSchema(NamedTuple):
@@ -62,6 +63,8 @@ def _merge(a: pa.Field, b: pa.Field, sparse: bool = True) -> pa.Field:
     """A field that holds the values of both."""
     if pa.types.is_null(a.type) and not pa.types.is_null(b.type):
         a, b = b, a
+    if REPEATED in (a.metadata or {}) and (pa.types.is_list(a.type) or pa.types.is_list(b.type)):
+        a, b = _as_list(a), _as_list(b)
     if a.type == b.type or pa.types.is_null(b.type):
         kind = a.type
     elif sparse and pa.types.is_struct(a.type) and pa.types.is_struct(b.type):
@@ -76,6 +79,12 @@ def _merge(a: pa.Field, b: pa.Field, sparse: bool = True) -> pa.Field:
         if pa.types.is_timestamp(kind) and kind.unit == "ns" and kinds[0].unit != kinds[1].unit:
             kind = pa.timestamp("us", kind.tz)  # nanoseconds reach only from 1677 to 2262
     return pa.field(a.name, kind, a.nullable or b.nullable, a.metadata)
+
+
+def _as_list(column: pa.Field) -> pa.Field:
+    if pa.types.is_list(column.type) or pa.types.is_null(column.type):
+        return column
+    return column.with_type(pa.list_(pa.field("item", column.type, False)))
 
 
 def _merge_members(a: Iterable[pa.Field], b: Iterable[pa.Field]) -> list[pa.Field]:

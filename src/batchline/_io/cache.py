@@ -24,7 +24,7 @@ from batchline._io.index_file import FileVersion, IndexFile, Notes, mark_checked
 from batchline._io.locks import Lock
 
 if TYPE_CHECKING:
-    from batchline._io.file import File
+    from batchline._io.file import Origin
 
 _AWAITED_SECONDS = 3600
 _OURS = re.compile(r"([0-9a-f]{24}(?:-[0-9a-f]{24})?)\.(data|tar|idx|part|ref)")
@@ -67,7 +67,7 @@ class Cache:
     def get(
         self,
         name: str,
-        source: "File",
+        source: "Origin",
         fill: Callable[["EntryWriter"], tuple[int, bytes]],
         room: int | None = None,
         stop: threading.Event | None = None,
@@ -126,7 +126,7 @@ class Cache:
             index.close()
         return None
 
-    def _current(self, path: str, source: "File") -> CacheEntry | None:
+    def _current(self, path: str, source: "Origin") -> CacheEntry | None:
         """The entry if its source has not changed. Any other is deleted, unless it is in use."""
         with contextlib.ExitStack() as cleanup:
             with self.locked():
@@ -212,7 +212,9 @@ class EntryWriter:
         self._cache, self._path, self._shown, self._ahead, self._stop = cache, path, shown, ahead, stop
         self.fd, self.size, self._reserved, self._published = self._lock.fd, 0, 0, False
 
-    def make(self, source: "File", fill: Callable[["EntryWriter"], tuple[int, bytes]], room: int | None) -> CacheEntry:
+    def make(
+        self, source: "Origin", fill: Callable[["EntryWriter"], tuple[int, bytes]], room: int | None
+    ) -> CacheEntry:
         if os.fstat(self.fd).st_size:  # a killed writer's
             os.ftruncate(self.fd, 0)
         if room:

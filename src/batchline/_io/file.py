@@ -19,16 +19,21 @@ _CLOCK_TICK = 0.011
 _PIECE = 2**20
 
 
-class File(Protocol):
-    name: str  # for messages: it holds no secret
-    key: str  # for the cache: it tells this file from any other
+class Origin(Protocol):
+    """What an entry in the cache is made from."""
 
-    def size(self) -> int: ...
+    name: str  # for messages: it holds no secret
 
     def version(self) -> FileVersion: ...
 
     def has_version(self, version: FileVersion) -> bool:
         """False also if a change could go unseen."""
+
+
+class File(Origin, Protocol):
+    key: str  # for the cache: it tells this file from any other
+
+    def size(self) -> int: ...
 
     def read(self, start: int, stop: int) -> bytes:
         """These bytes, or fewer at the file's end."""

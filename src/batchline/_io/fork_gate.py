@@ -11,11 +11,24 @@ import threading
 from collections.abc import Iterator
 
 
-class _Gate:
-    """No thread gets inside while anyone is waiting for those inside to leave."""
+class ForkGate:
+    """No thread gets inside while anyone is waiting for those inside to leave.
+
+    Before a fork, later hooks run first. So threads inside may take any lock whose hook is older than the gate.
+    """
 
     def __init__(self) -> None:
         self.reset()
+        os.register_at_fork(before=self.close, after_in_parent=self.open, after_in_child=self.reset)
+        atexit.register(self.at_exit)
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        self.enter()
+        try:
+            yield
+        finally:
+            self.leave()
 
     def reset(self) -> None:
         self._changed = threading.Condition()
@@ -51,18 +64,8 @@ class _Gate:
         self.open()
 
 
-_gate = _Gate()
-os.register_at_fork(before=_gate.close, after_in_parent=_gate.open, after_in_child=_gate.reset)
-atexit.register(_gate.at_exit)
-
-
-@contextlib.contextmanager
-def delaying_fork() -> Iterator[None]:
-    _gate.enter()
-    try:
-        yield
-    finally:
-        _gate.leave()
+_gate = ForkGate()
+delaying_fork = _gate.held
 
 
 @contextlib.contextmanager

@@ -42,3 +42,16 @@ ColumnBuffers: TypeAlias = tuple[NDArray[np.uint8], NDArray[np.uint8], NDArray[n
 
 def parse_json(text: bytes, record: ColumnSpec, /) -> tuple[ColumnBuffers, int, int, list[tuple[int, int, str]]]:
     """The sound rows, the number of rows and of lines, and the row, line and fault of each bad one."""
+
+def record_length(start: bytes, /) -> int:
+    """That of the TFRecord which starts so, or -1 if it fails its checksum."""
+
+def parse_examples(
+    content: bytes, most_features: int, /
+) -> tuple[int, int, dict[bytes, tuple[int, int, bytes, bytes, bytes, bytes]], dict[int, str]]:
+    """Of the whole records at the start: their bytes, how many are sound, their features, and the others' faults."""
+
+def take_sparse(
+    chunks: list[Sample], which: NDArray[np.int64], rows: NDArray[np.int64], out: np.ndarray, kind: str, size: int, /
+) -> None:
+    """As `take_rows`. A chunk is `int64` row starts, 32-bit columns, and values of this NumPy kind and size."""

@@ -7,11 +7,11 @@ import numpy as np
 
 from batchline._collate.tree import is_tensor
 from batchline._context.user_code import is_a
-from batchline._sources.arrays import Arrays, is_column
+from batchline._sources.arrays import Arrays, is_column, is_sparse
 from batchline._sources.dataset import is_indexed
 
 _TABLES = (("pandas", "DataFrame"), ("polars", "DataFrame"), ("pyarrow", "Table"), ("pyarrow", "RecordBatch"))
-_ARRAYS = (("pandas", "Series"), ("jax", "Array"))
+_ARRAYS = (("pandas", "Series"), ("jax", "Array"), ("zarr", "Array"))
 
 
 def as_dataset(data: object) -> object:
@@ -29,7 +29,7 @@ def as_dataset(data: object) -> object:
             f"{shown(data)} is text or a path, not a dataset: open it with Shards, ImageFolder, Table, Tokens, "
             "BatchFiles or Arrays"
         )
-    if isinstance(data, np.ndarray) or is_tensor(data) or any(is_a(data, *kind) for kind in _ARRAYS):
+    if isinstance(data, np.ndarray) or is_tensor(data) or is_sparse(data) or any(is_a(data, *kind) for kind in _ARRAYS):
         return Arrays(data)
     # A mapping with a key 0 is a list of samples in all but name.
     if isinstance(data, tuple) or (isinstance(data, Mapping) and 0 not in data):

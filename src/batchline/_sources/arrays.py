@@ -1,9 +1,13 @@
 """Rows of arrays, memory maps and tensors."""
 
+import functools
+import operator
 import os
+import re
+import sys
 from collections.abc import Callable, Mapping, Sequence, Sized
-from itertools import compress
-from typing import TypeAlias
+from itertools import chain, compress
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,21 +18,28 @@ from batchline._collate.tree import copied, is_tensor
 from batchline._context.user_code import is_a
 from batchline._formats.mapped_array import MappedArray, guard_if_mapped, map_npy
 from batchline._native.core import Gather
+from batchline._sources.batch_column import BatchColumn
 from batchline._sources.dataset import BuiltinDataset, DatasetSource, as_source
+from batchline._sources.layout import ChunkLayout
 from batchline._sources.protocol import NativeBatch, Source
-from batchline._types import Batch, Sample
+from batchline._types import Batch, Indices, Sample
+
+if TYPE_CHECKING:
+    from batchline._sources.stored_array import StoredArray
 
 # Anything of the user's with a length and rows.
 Column: TypeAlias = Batch
 
+_ARRAY_PATH = re.compile(r"(?i)\.npy$|\.(h5|hdf5|h5ad)/.|\.zarr(/|$)")
 _IN_MEMORY = ("pandas", "polars", "pyarrow", "jax", "jaxlib", "xarray")
 
 
 class Arrays(BuiltinDataset):
     """A sample is a row of each array: a tuple, a dict if they are named, or the bare row of a single one.
 
-    Each is a NumPy array or memory map, a tensor, the path of a `.npy` file (which is mapped), or anything
-    else with a length and rows, such as a list or an HDF5 dataset, which is read row by row.
+    Each is a NumPy array or memory map, a tensor, a CSR matrix (whose rows come dense), or the path of a `.npy` file.
+    It may be the path or URL of an array in an HDF5 file or a Zarr store, such as `"signals.h5/iq"`, which is read
+    chunk by chunk. Anything else with a length and rows, such as a list or an open HDF5 dataset, is read row by row.
     """
 
     def __init__(self, /, *arrays: Column, **named: Column) -> None:
@@ -58,11 +69,19 @@ class Arrays(BuiltinDataset):
         self._columns = [_column(key, value) for key, value in zip(self._keys, given, strict=True)]
         lengths = [len(column) for column in self._columns]
         if len(set(lengths)) > 1:
-            found = ", ".join(f"array {key!r} has {n}" for key, n in zip(self._keys, lengths, strict=True))
+            found = ", ".join(
+                f"array {key!r}{f' ({_name(column)})' if _name(column) else ''} has {len(column)}"
+                for key, column in zip(self._keys, self._columns, strict=True)
+            )
             raise ValueError(f"the arrays must have the same number of rows, but {found}")
         self._length = lengths[0]
+        if stored := self._stored():
+            from batchline._sources.stored_array import fitted, lead_of
+
+            lead = lead_of(stored)
+            self._columns = [fitted(column, lead) if _is_stored(column) else column for column in self._columns]
         self._user_code = not all(
-            isinstance(c, np.ndarray | MappedArray | list | tuple | range)
+            isinstance(c, np.ndarray | MappedArray | BatchColumn | list | tuple | range)
             or is_tensor(c)
             or not as_source(c).runs_user_code
             for c in self._columns
@@ -87,6 +106,23 @@ class Arrays(BuiltinDataset):
             return to_tensor
         return None if raw.dtype.isnative else _in_native_order
 
+    def _stored(self) -> list["StoredArray"]:
+        """The arrays that are read chunk by chunk, also those in a dict among them."""
+        nested = [column._stored() for column in self._columns if isinstance(column, Arrays)]
+        return list(chain(filter(_is_stored, self._columns), *nested))
+
+    def _layout(self) -> ChunkLayout | None:
+        if not (stored := self._stored()):
+            return None
+        from batchline._sources.stored_array import AlignedLayout
+
+        return AlignedLayout(stored)
+
+    @functools.cached_property  # and not a property, since a subclass may have an attribute of this name
+    def counts(self) -> Indices:
+        """The number of rows in each chunk, as for `ShardSampler`. Arrays in memory or mapped are one chunk."""
+        return np.array([len(self)]) if (layout := self._layout()) is None else layout.groups().counts
+
     def __len__(self) -> int:
         return self._length
 
@@ -101,10 +137,25 @@ class Arrays(BuiltinDataset):
         return self._batch_of(self._gather(indices), indices)
 
     def _as_source(self) -> Source:
-        source = DatasetSource(self, runs_user_code=self._user_code)
+        source = DatasetSource(self, self._describe, self._layout, self._user_code)
+        if not self._user_code and any(isinstance(column, BatchColumn) for column in self._columns):
+            source.read_samples = self._samples
         if all(self._gathered):
             source.native_batch = NativeBatch(lambda indices: (self._gather, indices), self._batch_of)
         return source
+
+    def _samples(self, indices: list[int]) -> list[Sample]:
+        columns = [
+            _rows(column.take(np.array(indices, np.int64)))
+            if isinstance(column, BatchColumn)
+            else [_row(column, index) for index in indices]
+            for column in self._columns
+        ]
+        return list(map(self._pack, zip(*columns, strict=True)))
+
+    def _describe(self, index: int) -> str:
+        names = " and ".join(filter(None, map(_name, self._columns)))
+        return names and f"row {index} of {names}"
 
     def _parts(self) -> list[object]:
         return self._columns
@@ -139,17 +190,51 @@ class Arrays(BuiltinDataset):
 
 def is_column(value: Column) -> bool:
     """Whether `Arrays` takes this as one of its arrays."""
-    return isinstance(value, list | range) or _is_npy(value) or bool(hasattr(value, "__array__") and np.ndim(value))
+    if isinstance(value, str | os.PathLike):
+        return bool(_ARRAY_PATH.search(os.fspath(value)))
+    return isinstance(value, list | range) or is_sparse(value) or bool(hasattr(value, "__array__") and np.ndim(value))
 
 
-def _is_npy(value: object) -> bool:
-    return isinstance(value, str | os.PathLike) and os.fspath(value).lower().endswith(".npy")
+def is_sparse(value: object) -> bool:
+    return "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(value)
+
+
+def _is_stored(column: Column) -> bool:
+    return is_a(column, "batchline._sources.stored_array", "StoredArray")
+
+
+def _name(column: Column) -> str:
+    return column.name if isinstance(column, MappedArray | BatchColumn) else ""
+
+
+def _open(value: Column) -> Column:
+    """Paths and what stands for one, as arrays. What reads them is imported only then."""
+    if is_a(value, "anndata.abc", "CSRDataset") or is_a(value, "anndata.abc", "CSCDataset"):
+        value = value.group
+    if isinstance(value, str | os.PathLike):
+        from batchline._formats.array_paths import is_stored_array
+
+        if (path := os.fspath(value)).lower().endswith(".npy") or not ("://" in path or is_stored_array(path)):
+            return map_npy(path)
+        from batchline._sources.stored_array import open_array
+
+        return open_array(path)
+    is_sparse_group = is_a(value, "h5py", "Group") and "_matrix" in str(value.attrs.get("encoding-type"))
+    if is_sparse_group or is_a(value, "zarr", "Array") or is_a(value, "zarr", "Group"):
+        from batchline._sources.stored_array import open_node
+
+        return open_node(value)
+    return value
 
 
 def _column(key: object, value: Column) -> Column:
-    if isinstance(value, str | os.PathLike):
-        value = map_npy(value)
-    elif isinstance(value, Mapping) and value:
+    if isinstance(value := _open(value), BatchColumn):
+        return value
+    if is_sparse(value):
+        from batchline._sources.sparse_rows import SparseRows
+
+        return SparseRows(f"array {key!r}", value)
+    if isinstance(value, Mapping) and value:
         return Arrays._like(value)
     elif type(value).__module__.partition(".")[0] in _IN_MEMORY and hasattr(value, "__array__"):
         # A DataFrame of floats and booleans would come out as objects.
@@ -162,7 +247,7 @@ def _column(key: object, value: Column) -> Column:
         if not isinstance(value, bytes | Mapping) and not hasattr(value, "todense"):
             return value
     found = "a single number" if scalar else type(value).__name__
-    raise TypeError(f"array {key!r} must be an array, a tensor, a list or the path of a .npy file, not {found}")
+    raise TypeError(f"array {key!r} must be an array, a tensor, a list or the path of an array, not {found}")
 
 
 def _raw(column: Column) -> np.ndarray | None:
@@ -183,6 +268,8 @@ def _in_native_order(rows: np.ndarray) -> np.ndarray:
 
 def _row(column: Column, index: int) -> Sample:
     """A copy, so that a transform which works in place cannot change the dataset."""
+    if isinstance(column, BatchColumn):
+        return _rows(column.take(np.array([operator.index(index)])))[0]
     row = column[index]
     if isinstance(row, np.ndarray):
         if type(column) is MappedArray:  # a copy already
@@ -197,7 +284,13 @@ def _row(column: Column, index: int) -> Sample:
     return row.item() if isinstance(row, np.str_ | np.bytes_) else copied(row)
 
 
+def _rows(taken: np.ndarray | list[Sample]) -> list[Sample]:
+    return [_row(taken, at) for at in range(len(taken))]
+
+
 def _pick(path: tuple[object, ...], column: Column, indices: np.ndarray) -> Batch:
+    if isinstance(column, BatchColumn):
+        return column.take(indices.astype(np.int64, copy=False))
     if is_tensor(column):
         return column.index_select(0, torch_module().tensor(indices, device=column.device))
     if isinstance(column, np.ndarray) and (column.ndim > 1 or column.dtype.kind not in "OSUT"):

@@ -15,7 +15,7 @@ from batchline._formats.protocol import ChunkPlace, Format, Scan, Span, StoredCh
 from batchline._io import locks
 from batchline._io.atomic import save_if_possible
 from batchline._io.cache import Cache, CacheEntry, CacheFull, EntryWriter, entry_name
-from batchline._io.file import File, LocalFile, RemoteFile, changed_error
+from batchline._io.file import File, LocalFile, Origin, RemoteFile, changed_error
 from batchline._io.folders import cache_root
 from batchline._io.fork_gate import allowing_fork
 from batchline._io.index_file import FileVersion, IndexFile, Notes, mark_checked, open_index, pack_index
@@ -147,13 +147,13 @@ class ChunkStore:
         with contextlib.closing(self.open(number)) as file:
             return self._fetch(number, file, span, first, room, stop)
 
-    def place(self, number: int, file: File, span: Span, first: int) -> ChunkPlace:
+    def place(self, number: int, file: File, span: Span, first: int, origin: Origin | None = None) -> ChunkPlace:
         def index() -> bytes:
             with allowing_fork(), self._scan(number, file, True) as saved:  # which may wait for another's scan
                 return saved.body()
 
         self._check_size(number, file)
-        return ChunkPlace(file, span, first, index)
+        return ChunkPlace(file, span, first, index, origin or file)
 
     def _check_size(self, number: int, file: File) -> None:
         if (listed := self._sizes.get(number)) and (size := file.version().size) not in (0, listed):
@@ -166,16 +166,17 @@ class ChunkStore:
         self, number: int, file: File, span: Span, first: int, room: int | None, stop: threading.Event | None
     ) -> CacheEntry:
         cache = self._decoded if span.size and isinstance(file, LocalFile) else self._downloads
+        origin = self.format.origin(file)
 
         def fill(out: EntryWriter) -> tuple[int, bytes]:
             at_once = max(cores(), _DECODING_BYTES // max(span.size, 1))
             with cache.slot(at_once) if at_once < REQUESTS_AT_ONCE and span.size else contextlib.nullcontext():
-                return self.format.unpack(self.place(number, file, span, first), out)
+                return self.format.unpack(self.place(number, file, span, first, origin), out)
 
         name = entry_name(file.key, self.format.name, self.format.settings, *span[1:3], suffix=self.format.suffix)
-        entry = cache.get(name, file, fill, room, stop, self._remembering_failure(number, span))
+        entry = cache.get(name, origin, fill, room, stop, self._remembering_failure(number, span))
         if (
-            isinstance(file, RemoteFile)
+            isinstance(origin, RemoteFile)
             and self._versions.get(number, entry.index.source).tag != entry.index.source.tag
         ):
             entry.close()

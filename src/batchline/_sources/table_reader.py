@@ -71,7 +71,7 @@ class TableReader(ChunkReader):
         else:
             mapped = self._mapped.get(stored.path) or MappedFile(stored.path, stored.name, stored.index.source)
             self._mapped[stored.path] = mapped
-            place = ChunkPlace(mapped, stored.span, stored.first, stored.index.body)
+            place = ChunkPlace(mapped, stored.span, stored.first, stored.index.body, mapped)
             chunk = TableChunk(self, number, *self._table.decode(place), 0)
             chunk.mapped = mapped
         self.chunks[number] = chunk

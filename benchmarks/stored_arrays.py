@@ -1,0 +1,184 @@
+"""Shuffled rows of compressed HDF5 and Zarr arrays, and of a sparse matrix on disk.
+
+Each of our rounds opens the arrays with an empty cache, so every chunk is decoded within it. PyTorch's loader reads
+one row at a time through h5py or zarr, and is timed on 4,096 random rows with the better of 0 and 2 workers.
+
+The sparse matrix has 20,000 rows of 20,000 columns, 5 % of them counts, in annbatch's own layout. annbatch needs
+Python 3.12, so it takes its turns in the interpreter that ANNBATCH_PYTHON names, which has annbatch and zarrs.
+Both give dense batches. Memory is the peak proportional set size of a fresh process and its two workers.
+
+    python benchmarks/stored_arrays.py [dense] [sparse] [memory]
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import zlib
+from pathlib import Path
+
+import numpy as np
+from harness import drain, fashion_mnist, figure, medians, row, seconds
+
+BATCH = 256
+CELLS = GENES = 20_000
+
+
+def cold_rate(open_data, **options):
+    import batchline as bl
+
+    def run():
+        with tempfile.TemporaryDirectory() as os.environ["BATCHLINE_CACHE"]:
+            start = time.perf_counter()
+            drain(bl.DataLoader(data := open_data(), BATCH, shuffle=True, **options))
+            return len(data) / (time.perf_counter() - start)
+
+    return run
+
+
+def classes_in_a_batch(batches, length, classes=10):
+    """Were the rows sorted by class."""
+    return np.mean([len(set(np.asarray(rows) * classes // length)) for rows in batches if len(rows) == BATCH])
+
+
+def our_mixing(data, classes):
+    import batchline as bl
+
+    loaders = [bl.DataLoader(data, BATCH, shuffle=True, seed=seed) for seed in range(3)]
+    return classes_in_a_batch([each.indices(n, 0) for each in loaders for n in range(len(each))], len(data), classes)
+
+
+class RowByRow:
+    """Opens its file in the process that reads it, as PyTorch's users must."""
+
+    def __init__(self, open_group, length):
+        self.open_group, self.length, self.opened = open_group, length, {}
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        if os.getpid() not in self.opened:
+            self.opened[os.getpid()] = (group := self.open_group())["x"], group["y"][:]
+        x, y = self.opened[os.getpid()]
+        return x[index], y[index]
+
+
+def dense(folder):
+    import h5py
+    import torch
+    import zarr
+
+    import batchline as bl
+
+    x, y = fashion_mnist()
+    with h5py.File(folder / "a.h5", "w") as file:
+        for name, values in ("x", x), ("y", y):
+            file.create_dataset(name, data=values, chunks=(128, *values.shape[1:]), compression="gzip")
+    for name, values in ("x", x), ("y", y):
+        zarr.open_group(folder / "a.zarr").create_array(name, data=values, chunks=(128, *values.shape[1:]))
+    for kind, path, opener in ("gzip HDF5", folder / "a.h5", h5py.File), ("Zarr", folder / "a.zarr", zarr.open):
+
+        def peer(workers, path=path, opener=opener):
+            data = RowByRow(lambda: opener(path, mode="r"), len(x))
+            sampler = torch.utils.data.RandomSampler(data, num_samples=4096)
+            loader = torch.utils.data.DataLoader(data, BATCH, sampler=sampler, num_workers=workers)
+            return 4096 / seconds(lambda: drain(loader))
+
+        runs = {"ours": cold_rate(lambda path=path: bl.Arrays(path / "x", path / "y"))}
+        rates = medians(runs | {0: lambda: peer(0), 2: lambda: peer(2)})
+        ours, best = rates["ours"], max(rates[0], rates[2])
+        work = f"Fashion-MNIST, {kind} in chunks of 128 rows, batch {BATCH}"
+        row(work, f"{figure(ours)} rows/s", f"torch: {figure(best)}", ours / best)
+    mixing = our_mixing(bl.Arrays(folder / "a.h5/x", folder / "a.h5/y"), 10)
+    row("classes in a batch, if those rows are sorted by class", figure(mixing), "a full shuffle: 10")
+
+
+def sparse(folder):
+    import zarr
+
+    import batchline as bl
+
+    if not (python := os.environ.get("ANNBATCH_PYTHON")):
+        sys.exit("set ANNBATCH_PYTHON to a Python that has annbatch and zarrs")
+    rng, each = np.random.default_rng(0), GENES // 20
+    group = zarr.open_group(folder / "cells.zarr").create_group("X")
+    group.attrs.update({"encoding-type": "csr_matrix", "encoding-version": "0.1.0", "shape": [CELLS, GENES]})
+    members = {
+        "data": rng.geometric(0.5, CELLS * each).astype(np.float32),
+        "indices": (np.arange(each) * 20 + rng.integers(20, size=(CELLS, each))).astype(np.int32).ravel(),
+        "indptr": np.arange(CELLS + 1, dtype=np.int32) * each,
+    }
+    blosc = zarr.codecs.BloscCodec(cname="lz4", clevel=3, shuffle="shuffle")
+    for name, values in members.items():
+        group.create_array(name, data=values, chunks=(64 * each,), shards=(8192 * each,), compressors=blosc)
+    del members
+    path, found = folder / "cells.zarr/X", {}
+    command = [python, __file__, "--annbatch", path]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
+
+        def theirs(chunk_size):
+            print(chunk_size, file=peer.stdin, flush=True)
+            rate, found[chunk_size] = json.loads(peer.stdout.readline())
+            return rate
+
+        ours = cold_rate(lambda: bl.Arrays(path), num_workers=2)
+        rates = medians({"ours": ours, 512: lambda: theirs(512), 64: lambda: theirs(64)})
+    for size, mixing in found.items():
+        ours = f"{figure(rates['ours'])} rows/s; {figure(our_mixing(bl.Arrays(path), 100))} of 100 classes"
+        other = f"annbatch, 32 × 512 rows in blocks of {size}: {figure(rates[size])}; {figure(mixing)}"
+        row(f"sparse rows from Zarr, batch {BATCH}", ours, other, rates["ours"] / rates[size])
+
+
+def serve_annbatch(path):
+    import annbatch
+    import anndata
+    import zarr
+
+    zarr.config.set({"codec_pipeline.path": "zarrs.ZarrsCodecPipeline"})
+    for size in map(int, sys.stdin):
+        start, batches = time.perf_counter(), []
+        options = {"chunk_size": size, "preload_nchunks": 32 * 512 // size, "return_index": True, "to": None}
+        loader = annbatch.Loader(batch_size=BATCH, shuffle=True, preload_to_gpu=False, **options)
+        for batch in loader.add_dataset(anndata.io.sparse_dataset(zarr.open(path, mode="r"))):
+            batch["X"].toarray()
+            batches.append(batch["index"])
+        print(json.dumps([CELLS / (time.perf_counter() - start), classes_in_a_batch(batches, CELLS, 100)]), flush=True)
+
+
+def memory(folder):
+    import h5py
+    import psutil
+
+    chunk, peaks = zlib.compress(np.repeat(fashion_mnist()[0][:4], 32, axis=0).tobytes()), []
+    for rows in (256_000, 2_560_000):
+        with h5py.File(path := folder / f"{rows}.h5", "w") as file:
+            dataset = file.create_dataset("x", (rows, 28, 28), "u1", chunks=(128, 28, 28), compression="gzip")
+            for start in range(0, rows, 128):
+                dataset.id.write_direct_chunk((start, 0, 0), chunk)
+        code = f"""import batchline as bl
+for _ in bl.DataLoader(bl.Arrays("{path}/x"), {BATCH}, True, num_workers=2, backend="processes"): pass"""
+        child = psutil.Popen([sys.executable, "-c", code], env=os.environ | {"BATCHLINE_CACHE": str(folder / "cache")})
+        peaks.append(0)
+        while child.poll() is None:
+            try:
+                peaks[-1] = max(peaks[-1], sum(p.memory_full_info().pss for p in (child, *child.children(True))))
+            except psutil.Error:
+                continue
+            time.sleep(0.2)
+        assert child.returncode == 0
+    row(
+        "peak memory on 256,000 rows of HDF5, and on ten times as many",
+        " and ".join(f"{n / 1e6:.0f} MB" for n in peaks),
+    )
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--annbatch"]:
+        sys.exit(serve_annbatch(sys.argv[2]))
+    parts = {part.__name__: part for part in (dense, sparse, memory)}
+    for name in sys.argv[1:] or parts:
+        with tempfile.TemporaryDirectory() as folder:
+            parts[name](Path(folder))
