@@ -136,6 +136,7 @@ bool from_lists(nb::tuple samples, nb::handle out, nb::handle fill, bool left) {
   if (!batch.takes_integers()) return false;
   for (size_t row = 0; row < samples.size(); ++row) {
     PyObject* list = PyTuple_GET_ITEM(samples.ptr(), row);
+    const nb::ft_object_guard unchanged(list);
     if (!PyList_CheckExact(list) || size_t(PyList_GET_SIZE(list)) > batch.length) return false;
     const size_t count = size_t(PyList_GET_SIZE(list));
     char* place = batch.open(row, count);

@@ -4,6 +4,7 @@
 #include <charconv>
 #include <cstring>
 #include <deque>
+#include <mutex>
 #include <optional>
 #include <unordered_map>
 
@@ -139,7 +140,7 @@ struct Column {
   }
 };
 
-// `shards_` is touched only with the GIL. A call shares the shards that it reads, so they may be detached meanwhile.
+// A call shares the shards that it reads, so they may be detached meanwhile.
 class Reader {
  public:
   explicit Reader(Indices starts) : starts_(starts.data(), starts.data() + starts.size()) {
@@ -156,10 +157,14 @@ class Reader {
                                          mtime, cached);
     if (int64_t(shard->index().samples()) != starts_.at(number + 1) - starts_.at(number))
       throw nb::value_error("the index has another number of samples");
+    const std::lock_guard lock(mutex_);
     shards_[number] = {shard, url};
   }
 
-  void detach(int64_t number) { shards_.erase(number); }
+  void detach(int64_t number) {
+    const std::lock_guard lock(mutex_);
+    shards_.erase(number);
+  }
 
   nb::tuple names(int64_t index) const {
     Plan plan = locate(&index, 1);
@@ -237,6 +242,7 @@ class Reader {
 
  private:
   nb::object url(const Sample& sample) const {
+    const std::lock_guard lock(mutex_);
     auto found = shards_.find(sample.shard->number());
     if (found == shards_.end()) throw Unreadable{sample.shard->number(), ENOENT};
     return found->second.second;
@@ -246,6 +252,7 @@ class Reader {
     Plan plan;
     plan.samples.reserve(count);
     plan.held.reserve(count);
+    std::unique_lock lock(mutex_);
     for (size_t i = 0; i < count; ++i) {
       if (indices[i] < 0 || indices[i] >= starts_.back()) throw nb::index_error("a sample's index is out of range");
       const int64_t number = std::upper_bound(starts_.begin(), starts_.end(), indices[i]) - starts_.begin() - 1;
@@ -254,6 +261,7 @@ class Reader {
       plan.held.push_back(found->second.first);
       plan.samples.push_back({found->second.first.get(), size_t(indices[i] - starts_[number])});
     }
+    lock.unlock();
     // A shuffled batch misses the CPU's caches at every step; in loops of their own the misses overlap.
     for (const Sample& sample : plan.samples) sample.shard->index().prefetch(sample.row);
     for (const Sample& sample : plan.samples) __builtin_prefetch(sample.shard->index().begin(sample.row));
@@ -263,6 +271,8 @@ class Reader {
   const std::vector<int64_t> starts_;
   const nb::object key_name_ = nb::str("__key__"), url_name_ = nb::str("__url__");
   std::unordered_map<int64_t, std::pair<std::shared_ptr<Shard>, nb::object>> shards_;
+  // For `shards_`. Its holder runs no Python code. A fork waits for such threads, so no child finds it locked.
+  mutable std::mutex mutex_;
 };
 
 }  // namespace

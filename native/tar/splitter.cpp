@@ -160,8 +160,8 @@ class Splitter {
 void bind_splitter(nb::module_& module) {
   nb::class_<Splitter>(module, "Splitter")
       .def(nb::init<nb::object, nb::object>(), nb::arg("url"), nb::arg("read_again").none())
-      .def("feed", &Splitter::feed)
-      .def("finish", &Splitter::finish);
+      .def("feed", &Splitter::feed, nb::lock_self())
+      .def("finish", &Splitter::finish, nb::lock_self());
 }
 
 }  // namespace bl::tar

@@ -26,10 +26,14 @@ def in_parallel(
         return [work(number) for number in numbers]
     results: dict[int, T] = {}
     errors: dict[int, BaseException] = {}
-    places = iter(range(len(numbers)))
+    places, taking = iter(range(len(numbers))), threading.Lock()
+
+    def take() -> int | None:
+        with taking:  # without the GIL, an iterator may give two threads the same value
+            return next(places, None)
 
     def serve() -> None:
-        while not errors and (place := next(places, None)) is not None:
+        while not errors and (place := take()) is not None:
             try:
                 results[place] = work(numbers[place])
             except BaseException as error:
