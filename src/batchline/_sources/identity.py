@@ -75,7 +75,7 @@ def _version(module: str | None) -> str | None:
     name = (module or "__main__").partition(".")[0]
     found = vars(sys.modules[name]) if name in sys.modules and name != "__main__" else {"__file__": ""}
     path = found.get("__file__")
-    if path is None or "-packages" in path or path.startswith(sysconfig.get_path("stdlib")):
+    if name == "batchline" or path is None or "-packages" in path or path.startswith(sysconfig.get_path("stdlib")):
         return f"{name} {found.get('__version__')}"
     return None
 
