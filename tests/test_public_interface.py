@@ -16,7 +16,15 @@ from batchline._context.running import WorkerInfo
 from batchline._loader.iterator import Stats
 from batchline.umap._control import Progress
 
-MODULES = ("batchline", "batchline.text", "batchline.torch", "batchline.umap", "batchline.vision")
+MODULES = (
+    "batchline",
+    "batchline.audio",
+    "batchline.text",
+    "batchline.torch",
+    "batchline.umap",
+    "batchline.video",
+    "batchline.vision",
+)
 # Users are handed these, and never name their classes.
 RECORDS = {"DataLoader.stats": Stats, "worker_info": WorkerInfo, "umap.ParametricUMAP.fit": Progress}
 PROTOCOLS = ("__call__", "__len__", "__getitem__", "__getitems__", "__getbatch__", "__iter__", "__aiter__", "__enter__")

@@ -19,7 +19,7 @@ from batchline._context.user_code import is_a
 from batchline._formats.mapped_array import MappedArray, guard_if_mapped, map_npy
 from batchline._native.core import Gather
 from batchline._sources.batch_column import BatchColumn
-from batchline._sources.dataset import BuiltinDataset, DatasetSource, as_source
+from batchline._sources.dataset import BuiltinDataset, DatasetSource, as_source, draws_at_random
 from batchline._sources.layout import ChunkLayout
 from batchline._sources.protocol import NativeBatch, Source
 from batchline._types import Batch, Indices, Sample
@@ -131,14 +131,15 @@ class Arrays(BuiltinDataset):
 
     @property
     def __getbatch__(self) -> Callable[[ArrayLike], Batch] | None:
-        return None if self._user_code else self._batch  # the user's code expects a random key for each sample
+        # The user's code, like our own draws, expects a random key for each sample.
+        return None if self._user_code or draws_at_random(self) else self._batch
 
     def _batch(self, indices: ArrayLike) -> Batch:
         return self._batch_of(self._gather(indices), indices)
 
     def _as_source(self) -> Source:
         source = DatasetSource(self, self._describe, self._layout, self._user_code)
-        if not self._user_code and any(isinstance(column, BatchColumn) for column in self._columns):
+        if self.__getbatch__ and any(isinstance(column, BatchColumn) for column in self._columns):
             source.read_samples = self._samples
         if all(self._gathered):
             source.native_batch = NativeBatch(lambda indices: (self._gather, indices), self._batch_of)

@@ -22,6 +22,8 @@ class Dataset(Protocol):
 class BuiltinDataset:
     """The base of our public datasets. Its members are private so that they do not become public names."""
 
+    _draws = False  # whether reading a sample uses `rng()`
+
     if TYPE_CHECKING:
 
         def __len__(self) -> int: ...
@@ -91,6 +93,11 @@ def hooks(dataset: object, name: str) -> list[Callable[[int], object]]:
     """The `set_epoch` or `seed` methods of a dataset and of those that it wraps. Their order decides their seeds."""
     unique = {id(part): part for part in _walk(dataset)}
     return [method for part in unique.values() if callable(method := getattr(part, name, None))]
+
+
+def draws_at_random(dataset: object) -> bool:
+    """Whether one of our datasets within this one must be read sample by sample, each under its own random key."""
+    return any(isinstance(part, BuiltinDataset) and part._draws for part in _walk(dataset))
 
 
 def _walk(dataset: object) -> Iterator[object]:

@@ -83,7 +83,7 @@ class Step(BatchTransform[_Pending]):
 
     def _plan(self, sample: Sample) -> _Pending:
         value = self._planned(sample)
-        results = _results(value)
+        results = results_of(value)
         for result in results:
             result.detach()
         return _Pending(value, results)
@@ -96,7 +96,7 @@ class Step(BatchTransform[_Pending]):
         batches = [empty((len(plans), *shape), dtype) for shape, dtype, _ in layouts]
         _fill([(result, batch[row]) for row, plan in enumerate(plans) for result, batch in zip(plan.results, batches)])  # noqa: B905
         fields = [Planned(_always(r.wrap(batch, True)), None) for r, batch in zip(first, batches, strict=True)]
-        return collate([_assemble(plan.value, iter(fields)) for plan in plans])
+        return collate([assembled(plan.value, iter(fields)) for plan in plans])
 
 
 def opened(value: Sample, roles: Roles) -> Sample:
@@ -107,24 +107,24 @@ def opened(value: Sample, roles: Roles) -> Sample:
 
 def computed(value: Sample) -> Sample:
     """A state of a chain as the user sees it."""
-    return _compute_one(_Pending(value, _results(value)))
+    return _compute_one(_Pending(value, results_of(value)))
 
 
 def _compute_one(plan: _Pending) -> Sample:
     work = [(result, np.empty(*result.layout()[:2])) for result in plan.results]
     _fill(work)
-    return _assemble(plan.value, (result.wrap(out, False) for result, out in work))
+    return assembled(plan.value, (result.wrap(out, False) for result, out in work))
 
 
-def _results(value: Sample) -> list[Result]:
+def results_of(value: Sample) -> list[Result]:
     if type(value) is ViewList:
-        return [result for view in value for result in _results(view)]
+        return [result for view in value for result in results_of(view)]
     return [*value.results()] if type(value) is SamplePlan else []
 
 
-def _assemble(value: Sample, results: Iterator[Sample]) -> Sample:
+def assembled(value: Sample, results: Iterator[Sample]) -> Sample:
     if type(value) is ViewList:
-        return [_assemble(view, results) for view in value]
+        return [assembled(view, results) for view in value]
     return value.assemble(results) if type(value) is SamplePlan else value
 
 
