@@ -120,7 +120,7 @@ void Chain::run_pixels(const Job& job, const Pixels& source, const Resample& fir
 void Chain::resize_and_finish(const Job& job, Rows& rows, const Resample& first) {
   const Pixels& out = job.out;
   const bool fits = out.height == first.y.size && out.width == first.x.size && out.channels == 3;
-  if (job.count == 1 && !job.table && fits && Resizer::can_write(out)) return resizer_.run(rows, out);
+  if (job.count == 1 && !job.conversion.table && fits && Resizer::can_write(out)) return resizer_.run(rows, out);
   resizer_.run(rows, next(first.y.size, first.x.size, 3));
   finish(job);
 }
@@ -146,7 +146,7 @@ void Chain::finish(const Job& job) {
   require(out.height == image_.height && out.width == image_.width &&
               (out.channels == image_.channels || image_.channels == 1),
           "the output does not have the result's shape");
-  levels_.store(image_, job.table, job.item_size, out, scratch_.wide);
+  levels_.store(image_, job.conversion, out, scratch_.wide);
   watch.lap(kStore);
 }
 

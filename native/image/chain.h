@@ -24,8 +24,7 @@ struct Job {
   Pixels pixels;
   const Op* ops;  // the first is a kResample
   size_t count;
-  const void* table;  // or null
-  int item_size;
+  Conversion conversion;
   Pixels out;
 };
 

@@ -1,5 +1,7 @@
 #include "huffman.h"
 
+#include <numeric>
+
 namespace bl::image {
 
 void Codes::build(CodeList list, bool dc) {
@@ -30,7 +32,12 @@ Codes::Code Codes::find_long(uint32_t bits) const {
 }
 
 void Pairs::build(CodeList list) {
-  codes.build(list, false);
+  const size_t size = list ? std::accumulate(list, list + 16, 16) : 0;
+  if (size && size == list_size_ && std::equal(list, list + size, list_)) return;
+  list_size_ = 0;
+  std::copy_n(list, size, list_);
+  codes.build(list ? list_ : nullptr, false);
+  list_size_ = size;
 
   // What each index means if only its first symbol is read.
   struct Lone {

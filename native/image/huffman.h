@@ -52,11 +52,16 @@ struct Pairs {
     uint16_t last_bias;            // the last value is this plus all the step's bits, modulo 2**16
   };
 
+  // Costs nothing if the list is like the last one, as it is throughout the files that one program wrote.
   void build(CodeList list);
 
   Step steps[kLookSize];
   Values values[kLookSize];
   Codes codes;
+
+ private:
+  uint8_t list_[16 + 256];
+  size_t list_size_ = 0;
 };
 
 }  // namespace bl::image

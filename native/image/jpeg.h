@@ -51,7 +51,7 @@ class Jpeg final : public Rows {
   Span x_, y_;
   Plane planes_[4];
   ScanData data_;
-  Codes dc_[4];
+  Codes codes_[4];  // DC, or AC in a progressive scan of those
   Pairs ac_[4];
   Buffer<uint8_t> lines_;
   Buffer<uint16_t> blend_;

@@ -36,6 +36,13 @@ void saturate(const Planes& image, float factor, bool wide);
 void turn_hue(const Planes& image, double turns, bool wide);
 float mean_grey(const Planes& image, bool wide);
 
+// From levels to the output's items.
+struct Conversion {
+  int size;           // of an item, in bytes
+  const void* table;  // null, or for each channel of the output an item for each level
+  bool formula;       // the table has three floats a channel instead, for (level * scale - mean) / deviation
+};
+
 // levels.cpp: changes that take each channel's value to another. They are gathered in one table and applied once.
 class Levels {
  public:
@@ -47,9 +54,8 @@ class Levels {
   void equalize(const Planes& image);
   // Applies the changes to the image, and forgets them.
   void apply(const Planes& image);
-  // Applies them on the way to `out`, whose items have `size` bytes. `table`, if any, has 256 items for each channel
-  // of `out`, by level. A grey image fills every channel.
-  void store(const Planes& image, const void* table, int size, const Pixels& out, bool wide);
+  // Applies them on the way to `out`. A grey image fills every channel.
+  void store(const Planes& image, const Conversion& conversion, const Pixels& out, bool wide);
 
  private:
   template <typename Change>
@@ -66,6 +72,9 @@ class Levels {
 // mix.cpp: row i of `out` is `share` of row i of `in`, and the rest of the row before it.
 void mix_rows(const float* in, size_t rows, size_t size, float share, float* out, bool wide);
 void mix_rows(const uint8_t* in, size_t rows, size_t size, float share, uint8_t* out, bool wide);
+
+// png.cpp: `in` has a byte for the kind of filter before each row. False if one is unknown.
+bool unfilter(const uint8_t* in, size_t rows, size_t size, uint8_t* out);
 
 // A float in 0 … 255, cut to a level as PyTorch cuts it. The bounds are applied to integers, which vectorises.
 BL_INLINE uint8_t truncated(float value) { return to_byte(int(value)); }

@@ -18,7 +18,7 @@ namespace bl::image {
 namespace {
 
 using Source = nb::ndarray<const uint8_t, nb::ndim<3>, nb::device::cpu>;
-using Table = nb::ndarray<nb::ro, nb::shape<-1, 256>, nb::c_contig, nb::device::cpu>;
+using Table = nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Target = nb::ndarray<nb::ndim<3>, nb::device::cpu>;
 using JobTuple = std::tuple<std::variant<nb::bytes, Source>, nb::list, nb::object, Target>;
 
@@ -68,14 +68,16 @@ Job job_of(const JobTuple& given, std::vector<Op>& ops) {
   }
   job.ops = ops.data() + ops.size() - job.count;
   if (!job.count || job.ops[0].code != kResample) throw std::invalid_argument("the first operation must resample");
-  job.out = pixels_of(out), job.item_size = int(out.itemsize());
-  bool fits = job.item_size == 1;
+  job.out = pixels_of(out), job.conversion.size = int(out.itemsize());
+  bool fits = job.conversion.size == 1;
   if (!table.is_none()) {
     const auto items = nb::cast<Table>(table, false);
-    fits = items.shape(0) == out.shape(2) && items.itemsize() == out.itemsize();
-    job.table = items.data();
+    job.conversion.table = items.data();
+    job.conversion.formula = items.shape(1) == 3 && items.dtype() == nb::dtype<float>();
+    fits = items.shape(0) == out.shape(2) && items.itemsize() == out.itemsize() &&
+           (job.conversion.formula || items.shape(1) == 256);
   }
-  if (!fits || 8 % job.item_size) throw std::invalid_argument("the output does not have the table's type and channels");
+  if (!fits || 8 % job.conversion.size) throw std::invalid_argument("the output does not have the table's type and channels");
   return job;
 }
 
@@ -115,6 +117,14 @@ void mix(nb::ndarray<const Item, nb::ndim<2>, nb::c_contig, nb::device::cpu> in,
   mix_rows(in.data(), in.shape(0), in.shape(1), share, out.data(), has_wide());
 }
 
+bool unfilter_rows(const nb::bytes& data, nb::ndarray<uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu> out) {
+  const size_t rows = out.shape(0), size = out.shape(1);
+  if (!size || data.size() != rows * (size + 1)) return false;
+  const auto* in = static_cast<const uint8_t*>(data.data());
+  NoGil released;
+  return unfilter(in, rows, size, out.data());
+}
+
 }  // namespace
 
 }  // namespace bl::image
@@ -126,6 +136,7 @@ NB_MODULE(image, m) {
   m.def("render", &render, "jobs"_a.noconvert(), nb::kw_only(), "portable"_a = false, "timed"_a = false);
   m.def("mix_rows", &mix<float>, "rows"_a.noconvert(), "share"_a, "out"_a.noconvert());
   m.def("mix_rows", &mix<uint8_t>, "rows"_a.noconvert(), "share"_a, "out"_a.noconvert());
+  m.def("unfilter", &unfilter_rows, "data"_a, "out"_a.noconvert());
   const char* names[] = {"RESAMPLE",   "PAD",      "WARP",      "BLUR",     "SHARPEN",      "SATURATE", "HUE",
                          "BRIGHTNESS", "CONTRAST", "POSTERIZE", "SOLARIZE", "AUTOCONTRAST", "EQUALIZE"};
   static_assert(std::size(names) == kCodes);

@@ -141,14 +141,14 @@ BL_WIDE void read_ac_wide(ScanData& data, const Scan& scan, const Plane& plane, 
 void Jpeg::read_progressive(const Scan& scan) {
   for (int i = 0; i < scan.count; ++i) {
     advance(planes_[scan.parts[i].component], scan);
-    if (scan.first) ac_[i].codes.build(scan.parts[i].ac, false);
-    else if (!scan.high) dc_[i].build(scan.parts[i].dc, true);
+    if (scan.first) codes_[i].build(scan.parts[i].ac, false);
+    else if (!scan.high) codes_[i].build(scan.parts[i].dc, true);
   }
   watch_.lap(kTables);
   if (scan.first) {
-    BL_PICK(wide_, read_ac_wide, read_ac_portable)(data_, scan, planes_[scan.parts[0].component], ac_[0].codes);
+    BL_PICK(wide_, read_ac_wide, read_ac_portable)(data_, scan, planes_[scan.parts[0].component], codes_[0]);
   } else {
-    read_dc(data_, scan, frame_, planes_, dc_);
+    read_dc(data_, scan, frame_, planes_, codes_);
   }
   watch_.lap(kEntropy);
 }

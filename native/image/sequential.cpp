@@ -112,7 +112,7 @@ void Jpeg::read_sequential(const Scan& scan) {
     int dc = 0, ac = 0;  // the first part with the same table
     while (scan.parts[dc].dc != part.dc) ++dc;
     while (scan.parts[ac].ac != part.ac) ++ac;
-    if (dc == i) dc_[i].build(part.dc, true);
+    if (dc == i) codes_[i].build(part.dc, true);
     if (ac == i) ac_[i].build(part.ac);
 
     const Plane& plane = planes_[part.component];
@@ -120,7 +120,7 @@ void Jpeg::read_sequential(const Scan& scan) {
     int v = heights[i] = scan.count > 1 ? frame_.components[part.component].v : 1;
     for (int block = 0; block < h * v; ++block) {
       Block* first = plane.blocks.data() + block / h * plane.columns.size() + block % h;
-      walk.members[walk.count++] = {&dc_[dc], &ac_[ac], i, first, h};
+      walk.members[walk.count++] = {&codes_[dc], &ac_[ac], i, first, h};
     }
     columns = {plane.columns.begin / h, std::min(plane.columns.end / h, scan.columns)};
     rows = {plane.rows.begin / v, std::min(plane.rows.end / v, scan.rows)};

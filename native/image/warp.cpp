@@ -8,18 +8,40 @@ namespace {
 constexpr int kFrame = 2;
 constexpr int kOne = 256;  // positions have 8 fractional bits
 
-struct Line {
-  float x, y, x_step, y_step;  // in the framed source, where a pixel's middle is a whole number
-  int width, height;           // of the framed source
+// One of a source pixel's coordinates. It is rounded at the same points as in PyTorch, because a quarter turn or a shear
+// of 0.2 puts whole rows exactly between two pixels, and the rounding then picks the nearest.
+struct Coordinate {
+  Coordinate(const double* m, const Planes& image, int side)
+      : half(float(side) / 2),
+        across(float(m[0]) / half),
+        down(float(m[1]) / half),
+        shift(float((m[0] * image.width + m[1] * image.height - side) / 2 + m[2]) / half) {}
+
+  // x and y are from the output's middle. In the result a pixel's middle is a whole number.
+  BL_INLINE float at(float x, double y) const { return (float(double(x * across) + y * down) + shift + 1) * half - 0.5f; }
+
+  float half, across, down, shift;
 };
 
-// For each output pixel, the place of the source pixel at or before it, and how far past that it lies.
+struct Line {
+  Coordinate column, row;
+  float x;  // of the first pixel
+  double y;
+  int width, height;  // of the framed source
+};
+
+// For each output pixel, the place of the source pixel that is nearest, or else at or before it, and how far past that
+// it lies.
+template <bool kNearest>
 BL_INLINE void locate(Line line, int count, int32_t* __restrict places, uint16_t* __restrict rights,
                       uint16_t* __restrict downs) {
+  constexpr float kWhole = kNearest ? 3 << 22 : 0;  // a sum with it has no fraction left
   for (int i = 0; i < count; ++i) {
-    const float x = line.x + line.x_step * float(i), y = line.y + line.y_step * float(i);
+    const float x = line.column.at(line.x + float(i), line.y) + kWhole - (kWhole - kFrame);
+    const float y = line.row.at(line.x + float(i), line.y) + kWhole - (kWhole - kFrame);
     const int column = int(x), row = int(y);
     places[i] = std::clamp(row, 0, line.height - 2) * line.width + std::clamp(column, 0, line.width - 2);
+    if (kNearest) continue;
     rights[i] = uint16_t(std::max(int((x - float(column)) * kOne), 0));
     downs[i] = uint16_t(std::max(int((y - float(row)) * kOne), 0));
   }
@@ -47,15 +69,10 @@ void warp(const Planes& in, const double* m, bool bilinear, const Fill& fill, co
   uint16_t *rights = scratch.words.uninitialised(4 * size_t(count)), *downs = rights + count;
   auto *upper = reinterpret_cast<uint8_t*>(downs + count), *lower = upper + 2 * count;
 
-  const double shift = kFrame - (bilinear ? 0.5 : 0);
-  for (int y = 0; y < out.height; ++y) {
-    const Line line{float(m[0] * 0.5 + m[1] * (y + 0.5) + m[2] + shift),
-                    float(m[3] * 0.5 + m[4] * (y + 0.5) + m[5] + shift),
-                    float(m[0]),
-                    float(m[3]),
-                    width,
-                    height};
-    vectorised<locate>(scratch.wide, line, count, places, rights, downs);
+  Line line{{m, in, in.width}, {m + 3, in, in.height}, float(1 - in.width) / 2, (1 - in.height) / 2.0, width, height};
+  for (int y = 0; y < out.height; ++y, ++line.y) {
+    if (bilinear) vectorised<locate<false>>(scratch.wide, line, count, places, rights, downs);
+    else vectorised<locate<true>>(scratch.wide, line, count, places, rights, downs);
     for (int c = 0; c < in.channels; ++c) {
       const uint8_t* source = framed.plane(c);
       uint8_t* __restrict target = out.line(c, y);

@@ -3,6 +3,7 @@
 import io
 import itertools
 import struct
+import zlib
 
 import numpy as np
 from PIL import Image
@@ -58,6 +59,15 @@ def distance(a, b):
     a, b = np.asarray(a), np.asarray(b)
     assert a.shape == b.shape
     return np.abs(a.astype(int) - b)
+
+
+def filtered_png(height, width, bits, rng):
+    """A palette PNG of random bytes, with a random filter on each row and its data in two chunks."""
+    rows = rng.integers(0, 256, (height, (width * bits + 7) // 8 + 1), np.uint8)
+    rows[:, 0] %= 5
+    packed, header = zlib.compress(rows.tobytes()), struct.pack(">IIBB3x", width, height, bits, 3)
+    chunks = [b"IHDR" + header, b"PLTE" + bytes(3 << bits), b"IDAT" + packed[:5], b"IDAT" + packed[5:], b"IEND"]
+    return b"\x89PNG\r\n\x1a\n" + b"".join((len(c) - 4).to_bytes(4) + c + zlib.crc32(c).to_bytes(4) for c in chunks)
 
 
 def segment(marker, payload):

@@ -13,6 +13,7 @@ from pictures import decode, distance, encode, photo, resample
 from PIL import Image
 
 import batchline as bl
+from batchline import vision
 from batchline._context.running import draw_key, keyed
 from batchline._native.image import render
 from batchline._transforms import geometry
@@ -153,7 +154,7 @@ def test_every_form_of_an_image_gives_the_same_bytes():
     ]
     crop = bl.CenterCrop(50, 64)
     for form in forms:
-        assert np.array_equal(crop(form), crop(JPEG))
+        assert np.array_equal(crop(form), crop(image=JPEG))
     grey = np.array(PHOTO.convert("L"))
     for form in (grey, grey[..., None], torch.from_numpy(grey), torch.from_numpy(grey)[None]):
         assert np.array_equal(crop(form), crop(PHOTO.convert("L").convert("RGB")))
@@ -178,6 +179,18 @@ def test_planned_samples_collate_to_the_same_batch(output):
         planned = bl.collate([planning(crop)(sample) for sample in samples])
     assert type(planned) is type(called)
     assert np.array_equal(planned, called)
+
+
+@pytest.mark.parametrize("output", ["numpy", "torch", "pil"])
+@pytest.mark.parametrize("kind", [bl.RandomResizedCrop, bl.CenterCrop])
+def test_a_crop_gives_the_same_alone_in_a_batch_and_in_a_chain(kind, output):
+    crop = kind((20, 250), interpolation="bicubic", output=output)
+    for image in (JPEG, PHOTO.convert("L"), np.tile(PHOTO, (4, 4, 1))):
+        found = []
+        for run in (crop, vision.Compose([crop]), lambda image: bl.collate([planning(crop)(image)])[0]):
+            with keyed(0):
+                found.append(run(image))
+        assert all(type(one) is type(found[0]) and np.array_equal(one, found[0]) for one in found)
 
 
 def test_python_runs_while_a_batch_is_rendered():

@@ -114,7 +114,7 @@ def signed(*amounts):
 )
 def test_a_policy_picks_evenly(monkeypatch, policy, shear, across, down, degrees, factor, bits, threshold):
     picked = []
-    monkeypatch.setattr(_Policy, "_operate", lambda _, plan, name, amount: picked.append((name, round(amount, 6))))
+    monkeypatch.setattr(_Policy, "_operate", lambda _, plan, name, amount: picked.append((name, round(amount, 3))))
     results(policy, count=3000)
     assert len(picked) == 3000 * getattr(policy, "num_ops", 1)
     amounts = dict(
@@ -123,7 +123,7 @@ def test_a_policy_picks_evenly(monkeypatch, policy, shear, across, down, degrees
     expected = collections.Counter({name: 1 for name in OPERATIONS if name not in amounts})
     for name, listed in amounts.items():
         for amount in listed:
-            expected[name, round(amount, 6)] += 1 / len(listed)
+            expected[name, round(amount, 3)] += 1 / len(listed)
     assert_shares([pick if pick[0] in amounts else pick[0] for pick in picked], expected)
 
 

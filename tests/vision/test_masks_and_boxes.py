@@ -7,12 +7,13 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pictures import encode, opened, operation, photo
+from pictures import encode, filtered_png, opened, operation, photo
 from PIL import Image, ImageOps
 
 import batchline as bl
 from batchline import vision as v2
 from batchline._context.running import keyed
+from batchline._formats.png_mask import read_mask
 
 BOXES = np.array([[4, 6, 30, 28], [40, 10, 76, 30], [20, 36, 60, 58]])
 CLASSES = [60, 130, 200]
@@ -134,6 +135,19 @@ def test_a_mask_of_any_type_keeps_its_values(values):
 def test_a_mask_file_gives_its_own_numbers(image, options):
     found = v2.Compose([v2.RandomVerticalFlip(1)], image=0, masks=1)((IMAGE, encode(image, "PNG", **options)))[1]
     assert np.array_equal(found[::-1], image) and found.dtype == (np.uint16 if image.mode == "I;16" else np.uint8)
+
+
+@given(*[st.integers(1, 40)] * 2, st.sampled_from([1, 2, 4, 8]), st.integers(0, 999))
+def test_our_reader_of_masks_gives_pillows_values_for_every_filter(height, width, bits, seed):
+    data = filtered_png(height, width, bits, np.random.default_rng(seed))
+    assert np.array_equal(read_mask(data, (height, width)), opened(data))
+
+
+def test_a_mask_with_any_changed_byte_or_cut_is_left_to_pillow():
+    data = filtered_png(5, 6, 8, np.random.default_rng(0))
+    for at in range(len(data)):
+        assert read_mask(data[:at], (5, 6)) is None
+        assert read_mask(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :], (5, 6)) is None
 
 
 def test_fields_are_named_by_key_position_or_attribute():

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 import torch
-from support import same
+from support import check_promises, same
 
+import batchline as bl
 from batchline import vision as v2
 from batchline._context.running import keyed
 
@@ -47,6 +48,17 @@ def test_cutmix_pastes_one_box_and_weighs_the_labels_by_its_area(form):
         box = (images != IMAGES).any((0, 3))
         assert box.sum() == box.any(0).sum() * box.any(1).sum() == round((1 - share) * box.size)
         assert np.array_equal(images, np.where(box[..., None], np.roll(IMAGES, 1, 0), IMAGES))
+
+
+@pytest.mark.parametrize(
+    "transform", [None, (v2.Compose([v2.RandomCrop(8), v2.ToTensor()]), None)], ids=["rows", "chain"]
+)
+def test_as_a_batch_transform_the_batches_are_the_same_for_any_workers(transform):
+    mix = v2.RandomChoice([v2.MixUp(num_classes=5), v2.CutMix(num_classes=5)])
+    first, second = check_promises((IMAGES, LABELS), batch_size=2, transform=transform, batch_transform=mix)
+    assert [tuple(labels.shape) for _, labels in first] == [(2, 5), (2, 5), (1, 5)] and not same(first, second)
+    with pytest.raises(ValueError, match="as batch_transform"):
+        list(bl.DataLoader((IMAGES, LABELS), 2, transform=mix))
 
 
 def test_labels_are_found_in_dicts_or_by_a_function_and_may_be_shares():

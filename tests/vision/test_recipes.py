@@ -3,6 +3,8 @@
 import tracemalloc
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from pictures import encode, photo
@@ -81,11 +83,9 @@ def test_a_batch_is_one_native_call_and_equals_its_samples_collated(transform, m
 
 
 def test_every_source_gives_the_same_images(root):
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
     expected = [images for images, _ in loaded(bl.ImageFolder(root / "images"), (RECIPE, None))]
-    cells = [{"bytes": data, "path": "a.jpg"} for data in FILES]
+    cells = [{"bytes": data, "path": None} for data in FILES[:-1]]
+    cells.append({"bytes": None, "path": str(root / "images/1/6.png")})
     pq.write_table(pa.table({"cell": cells, "file": FILES}), root / "photos.parquet")
     for source, field in [
         (bl.Shards(str(root / "part-*.tar")), "jpg"),
@@ -93,6 +93,14 @@ def test_every_source_gives_the_same_images(root):
         (bl.Table(root / "photos.parquet", ["file"]), "file"),
     ]:
         assert same([batch[field] for batch in loaded(source, {field: RECIPE})], expected), field
+
+
+def test_a_tables_lists_serve_as_boxes_and_labels(tmp_path):
+    columns = {"image": FILES[:2], "boxes": [[[1, 2, 9, 9], [3, 3, 3, 3]], []], "labels": [[7, 8], []]}
+    pq.write_table(pa.table(columns), tmp_path / "boxes.parquet")
+    chain = v2.Compose([v2.RandomHorizontalFlip(1)], image="image", boxes="boxes", labels="labels")
+    [found] = loaded(bl.Table(tmp_path / "boxes.parquet"), chain, collate_fn=list)
+    assert [(row["boxes"].tolist(), list(row["labels"])) for row in found] == [([[61, 2, 69, 9]], [7]), ([], [])]
 
 
 def test_a_stream_gives_the_same_batches_for_any_workers_and_resumes(root):
@@ -121,9 +129,10 @@ def test_a_users_own_dataset_under_the_drop_in():
     assert not same(list(unseeded), list(unseeded))
 
 
-def test_a_dataset_may_reuse_its_array():
+@pytest.mark.parametrize("side", [8, 700])
+def test_a_dataset_may_reuse_its_array(side):
     class Reusing:
-        pixels = np.zeros((8, 8, 3), np.uint8)
+        pixels = np.zeros((side, side, 3), np.uint8)
 
         def __len__(self):
             return 4

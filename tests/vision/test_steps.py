@@ -17,7 +17,7 @@ from scipy import ndimage
 import batchline as bl
 from batchline import vision as v2
 from batchline._context.running import keyed
-from batchline.vision._policies import OPERATIONS
+from batchline.vision._policies import OPERATIONS, _matrix
 
 PHOTO = photo(75, 101)
 PIXELS = np.asarray(PHOTO)
@@ -56,6 +56,19 @@ def test_each_operation_of_the_policies_is_pillows(image, name):
     amounts, reference = BY_PILLOW[name]
     for amount in amounts:
         assert distance(operation(name, amount)(image), reference(image, amount)).mean() < 0.7
+
+
+@pytest.mark.parametrize(("name", "amount"), [("ShearX", 0.2), ("ShearY", -0.2), ("Rotate", 90)])
+def test_between_two_pixels_the_nearest_is_the_one_that_pytorch_picks(name, amount):
+    height, width = 75, 100
+    a, b, c, d, e, f = _matrix(name, amount, height, width)
+    middle = [(a * width + b * height - width) / 2 + c, (d * width + e * height - height) / 2 + f]
+    theta = torch.tensor([[a, d], [b, e], middle], dtype=torch.float32) / torch.tensor([width / 2, height / 2])
+    y, x = np.indices((height, width))
+    places = torch.tensor(np.dstack([x - (width - 1) / 2, y - (height - 1) / 2, x * 0 + 1]), dtype=torch.float32)
+    image = torch.from_numpy(PIXELS[:, :width].copy()).permute(2, 0, 1)
+    expected = torch.nn.functional.grid_sample(image[None].float(), (places @ theta)[None], "nearest", "zeros", False)
+    assert distance(operation(name, amount)(image), expected[0]).mean() < 0.5
 
 
 def test_a_bilinear_rotation_blends_with_the_fill():

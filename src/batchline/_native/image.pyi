@@ -22,7 +22,8 @@ EQUALIZE: int
 
 _Op: TypeAlias = tuple[float | bytes, ...]
 # A JPEG that `jpeg_size` takes, or pixels; operations, of which the first resamples; a table of channels × 256 output
-# values, unless the output is bytes; and the output. Arrays are height × width × channels, with any strides.
+# values, unless the output is bytes; and the output. Arrays are height × width × channels, with any strides. For
+# `float32`, a channel's row in the table may instead be three numbers, for (level * scale - mean) / deviation.
 _Job: TypeAlias = tuple[bytes | NDArray[np.uint8], list[_Op], np.ndarray | None, np.ndarray]
 
 class Damaged(ValueError):
@@ -41,3 +42,6 @@ def render(jobs: Sequence[_Job], *, portable: bool = False, timed: bool = False)
 
 def mix_rows(rows: np.ndarray, share: float, out: np.ndarray) -> None:
     """Each row of `out` is `share` of its own row and the rest of the one before. For `float32` and `uint8`."""
+
+def unfilter(data: bytes, out: NDArray[np.uint8]) -> bool:
+    """Undo the filters of a PNG with at most a byte a pixel. False unless `data` is the filtered rows of `out`."""

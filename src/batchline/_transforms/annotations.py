@@ -10,7 +10,6 @@ from batchline._collate.tensors import to_tensor
 from batchline._collate.tree import is_tensor
 from batchline._native import image as native
 from batchline._transforms.geometry import Box
-from batchline._transforms.image_plan import MOST_KEPT
 from batchline._transforms.inputs import mask_values
 from batchline._transforms.moves import NEAREST, Background, Job, Matrix, Moves, render
 from batchline._types import Sample
@@ -20,7 +19,7 @@ class MaskPlan:
     """One mask, a stack of masks with its own axis first, or a mask with channels last. Values are moved, not mixed."""
 
     def __init__(self, value: Sample, name: str, size: tuple[int, int], exif: bool) -> None:
-        values = mask_values(value, exif)
+        values = mask_values(value, size, exif)
         self._name, self.tensor, self._flat = name, is_tensor(value), values.ndim == 2
         self.stacked = values.ndim == 3 and values.shape[1:] == size
         if not self.stacked and (values.ndim not in (2, 3) or values.shape[:2] != size):
@@ -28,7 +27,7 @@ class MaskPlan:
         if values.dtype.kind not in "biuf" or values.itemsize > 8:
             raise TypeError(f"the mask {name} must hold numbers, not {values.dtype}")
         self._layers = self._as_layers(values if values.dtype.isnative else values.astype(values.dtype.name))
-        self._moves = Moves(*size)
+        self._moves, self._decoded = Moves(*size), type(value) is bytes
         self.dtype = self._layers.dtype  # of the result
 
     def __len__(self) -> int:
@@ -82,9 +81,10 @@ class MaskPlan:
     # What follows is `steps.Result`.
 
     def detach(self) -> None:
-        if self._layers.nbytes > MOST_KEPT:
+        # Keeping a batch of whole masks costs more in fresh pages than copying their crops does.
+        if self._layers.nbytes > max(2 * len(self) * self._moves.height * self._moves.width, 1 << 16):
             self._compute()
-        else:
+        elif not self._decoded:
             self._layers = self._layers.copy("K")
 
     def layout(self) -> tuple[tuple[int, ...], np.dtype, Hashable]:

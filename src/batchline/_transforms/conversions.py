@@ -1,14 +1,12 @@
 """Changes of type and scale. On an image of bytes, any run of them is one table of 256 values a channel."""
 
 import functools
-from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 
-@dataclass(frozen=True)
-class Cast:
+class Cast(NamedTuple):
     """To another type. With `scale`, bytes' 0 … 255 correspond to floats' 0 … 1."""
 
     dtype: str
@@ -26,8 +24,7 @@ class Cast:
         return (pixels.astype(exact) * exact.type(1 / 255)).astype(self.dtype, copy=False)
 
 
-@dataclass(frozen=True)
-class Standardise:
+class Standardise(NamedTuple):
     mean: tuple[float, ...]
     std: tuple[float, ...]
 
@@ -43,7 +40,7 @@ Conversion: TypeAlias = Cast | Standardise
 
 
 class Lookup(NamedTuple):
-    table: np.ndarray | None  # channels × 256; `None` where that would change nothing
+    table: np.ndarray | None  # as the native code takes it; `None` where that would change nothing
     dtype: np.dtype
     channels: int
     unit: float | None  # the levels in one unit of the result, if it is no more than the levels scaled
@@ -56,4 +53,11 @@ def lookup(conversions: tuple[Conversion, ...], channels: int) -> Lookup:
         values = conversion(values)
     unit = next((unit for unit in (1, 255) if np.allclose(values, levels / unit, atol=0.25 / unit)), None)
     unchanged = unit == 1 and values.dtype == np.uint8 and values.shape == levels.shape
-    return Lookup(None if unchanged else np.ascontiguousarray(values.T), values.dtype, values.shape[1], unit)
+    match conversions:  # the usual ones are quicker to compute than to look up
+        case [Cast("float32", True)]:
+            table = np.array([(1 / 255, 0, 1)] * channels, np.float32)
+        case [Cast("float32", True), Standardise(mean, std)]:
+            table = np.stack(np.broadcast_arrays([1 / 255] * channels, mean, std), 1).astype(np.float32)
+        case _:
+            table = np.ascontiguousarray(values.T)
+    return Lookup(None if unchanged else table, values.dtype, values.shape[1], unit)

@@ -1,5 +1,6 @@
 """Which part of an image a crop shows: torchvision's rules, as pure functions."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -19,19 +20,23 @@ class Axis(NamedTuple):
     flipped: bool
 
     def cropped(self, begin: int, size: int) -> "Axis":
-        offset = self.offset + (self.size - begin - size if self.flipped else begin)
-        return Axis(self.start, self.length, self.resized, offset, size, self.flipped)
+        start, length, resized, offset, old, flipped = self
+        return _axis((start, length, resized, offset + (old - begin - size if flipped else begin), size, flipped))
 
     def reversed(self) -> "Axis":
-        return Axis(self.start, self.length, self.resized, self.offset, self.size, not self.flipped)
+        return _axis((*self[:5], not self.flipped))
 
     def resized_to(self, size: int) -> "Axis":
         """For an axis that has not been resized yet."""
-        return Axis(self.start + self.offset, self.size, size, 0, size, self.flipped)
+        return _axis((self.start + self.offset, self.size, size, 0, size, self.flipped))
+
+
+# Twice as quick as `Axis(...)`, and each image needs several.
+_axis = functools.partial(tuple.__new__, Axis)
 
 
 def whole(length: int) -> Axis:
-    return Axis(0, length, length, 0, length, False)
+    return _axis((0, length, length, 0, length, False))
 
 
 class Box(NamedTuple):

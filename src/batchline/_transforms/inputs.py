@@ -16,6 +16,7 @@ from batchline._context.user_code import is_a
 from batchline._errors import FormatError
 from batchline._formats.images import eight_bits
 from batchline._formats.images import pillow as pillow
+from batchline._formats.png_mask import read_mask
 from batchline._native import image as native
 from batchline._transforms.geometry import whole
 from batchline._types import Sample
@@ -41,7 +42,9 @@ class Picture(NamedTuple):
 
 def picture(value: Sample, exif: bool = False) -> Picture:
     """A file's image is RGB. Pixels that are given keep their type, and stay grey if they are."""
-    if (data := file_bytes(value)) is not None:
+    if type(value) is np.ndarray and value.ndim > 1:
+        return _from_array(value)
+    if (data := value if type(value) is bytes else file_bytes(value)) is not None:
         return _from_file(data, exif)
     if isinstance(value, pillow().Image):
         return _from_array(_upright(_pixels_of(value), value) if exif else _pixels_of(value))
@@ -68,9 +71,13 @@ def picture(value: Sample, exif: bool = False) -> Picture:
     )
 
 
-def mask_values(value: Sample, exif: bool) -> np.ndarray:
+def mask_values(value: Sample, size: tuple[int, int], exif: bool) -> np.ndarray:
     """A mask's own numbers: a palette's indices and not its colours, and 16 bits as they are."""
     if (data := file_bytes(value)) is not None:
+        # Only these chunks of a PNG can give an orientation.
+        turned = exif and any(word in data for word in (b"eXIf", b"tEXt", b"zTXt", b"iTXt"))
+        if not turned and (values := read_mask(data, size)) is not None:
+            return values
         value = _decode(data)
     if isinstance(value, pillow().Image):
         values = np.asarray(value)
@@ -153,7 +160,7 @@ def _from_array(array: np.ndarray) -> Picture:
         raise ValueError(f"an image array must be height × width, with no or 1 to 4 channels last, not {array.shape}")
     height, width, channels = pixels.shape
     _check_sides(height, width)
-    return Picture(pixels[..., : 3 if channels >= 3 else 1], height, width)
+    return Picture(pixels if channels % 2 else pixels[..., :-1], height, width)
 
 
 def _check_sides(height: int, width: int) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self, TypeAlias
 import numpy as np
 
 from batchline._native import image as native
-from batchline._transforms.geometry import Box, whole
+from batchline._transforms.geometry import Box, centered, whole
 from batchline._transforms.inputs import check_size, damaged_jpeg
 
 Op: TypeAlias = tuple[float | bytes, ...]
@@ -53,6 +53,13 @@ class Moves:
             self._reopen()
             self._y, self._x = self._y.cropped(box.top, box.height), self._x.cropped(box.left, box.width)
             self.height, self.width = box.height, box.width
+
+    def crop_middle(self, height: int, width: int) -> None:
+        box = Box(centered(self.height, height), centered(self.width, width), height, width)
+        if height <= self.height and width <= self.width:
+            self.crop(box)
+        else:
+            self.pad(box, 0, b"")
 
     def flip(self, vertically: bool) -> None:
         self._reopen()

@@ -40,7 +40,7 @@ class SamplePlan:
         if roles.image is not None and not is_picture(value):
             raise TypeError(f"the field {roles.image!r} should hold the image, but it is {value!r:.80}")
         found = picture(value, roles.exif)
-        pixel_tensor = is_tensor(value) and value.ndim > 1
+        pixel_tensor = not isinstance(value, (bytes, np.ndarray)) and is_tensor(value) and value.ndim > 1
         flat = not isinstance(value, np.ndarray) or value.ndim == 2
         self.image = ImagePlan(found, "torch" if pixel_tensor else "numpy", flat)
         self.image.bfloat16 = pixel_tensor and str(value.dtype) == "torch.bfloat16"

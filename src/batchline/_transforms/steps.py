@@ -95,7 +95,10 @@ class Step(BatchTransform[_Pending]):
             return collate(list(map(_compute_one, plans)))  # which joins them if it can, or else says how they differ
         batches = [empty((len(plans), *shape), dtype) for shape, dtype, _ in layouts]
         _fill([(result, batch[row]) for row, plan in enumerate(plans) for result, batch in zip(plan.results, batches)])  # noqa: B905
-        fields = [Planned(_always(r.wrap(batch, True)), None) for r, batch in zip(first, batches, strict=True)]
+        wrapped = [result.wrap(batch, True) for result, batch in zip(first, batches, strict=True)]
+        if all(type(plan.value) is SamplePlan and plan.value.roles.image is None for plan in plans):
+            return wrapped[0]
+        fields = [Planned(_always(batch), None) for batch in wrapped]
         return collate([assembled(plan.value, iter(fields)) for plan in plans])
 
 

@@ -1,7 +1,10 @@
 """Policies that pick from fourteen operations. Unlike torchvision's, they move masks and boxes with the image."""
 
+import functools
 import math
 from typing import NamedTuple
+
+import numpy as np
 
 from batchline._context.running import rng
 from batchline._errors import integer
@@ -47,15 +50,16 @@ class _Policy(Step):
     def _pick(self, plan: SamplePlan, magnitude: int, limits: _Limits) -> None:
         random = rng().random
         name = OPERATIONS[int(random() * len(OPERATIONS))]
-        steps = self.num_magnitude_bins - 1
-        signed = magnitude if random() < 0.5 else -magnitude
+        bins, sign = self.num_magnitude_bins, 1 if random() < 0.5 else -1
         if name == "Posterize":
-            amount: float = round(8 - magnitude * limits.bits / steps)
+            amount: float = round(8 - magnitude * limits.bits / (bins - 1))
         elif name == "Solarize":
-            amount = (steps - magnitude) / steps
+            amount = _spaced(1, 0, bins, magnitude)
         else:
             most = {"TranslateX": limits.across, "TranslateY": limits.down, "Rotate": limits.degrees}
-            amount = signed * most.get(name, limits.factor if name in _FACTORS else limits.shear) / steps
+            amount = sign * _spaced(
+                0, most.get(name, limits.factor if name in _FACTORS else limits.shear), bins, magnitude
+            )
         self._operate(plan, name, amount)
 
     def _operate(self, plan: SamplePlan, name: str, amount: float) -> None:
@@ -74,6 +78,14 @@ class _Policy(Step):
             plan.crop(Box(top, left, height, width), background=self._background)
         elif name != "Identity" and amount:
             plan.warp(_matrix(name, amount, height, width), INTERPOLATIONS.index(self.interpolation), self._background)
+
+
+@functools.lru_cache(1024)
+def _spaced(first: float, last: float, count: int, place: int) -> float:
+    """`torch.linspace(first, last, count)[place]`, whose rounding makes half of 32 pixels 15 and not 16."""
+    step = float(np.float32(last - first) / np.float32(count - 1))
+    start, steps = (first, place) if place < count // 2 else (last, place - count + 1)
+    return float(np.float32(float(np.float32(start)) + step * steps))
 
 
 def _matrix(name: str, amount: float, height: int, width: int) -> Matrix:
