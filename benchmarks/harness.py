@@ -1,6 +1,7 @@
 """What the benchmarks share: interleaved timing, the result rows, and the data."""
 
 import gzip
+import importlib.util
 import os
 import statistics
 import sys
@@ -49,6 +50,14 @@ def figure(value: float) -> str:
 def row(work: str, ours: str, peer: str = "", ratio: float | None = None, target: str = "") -> None:
     """Print one row of the table in docs/benchmarks.md. Everything else that a benchmark says goes to stderr."""
     print(f"| {work} | {ours} | {peer} | {'' if ratio is None else f'{figure(ratio)} ×'} | {target} |", flush=True)
+
+
+def installed(package: str) -> bool:
+    """Whether a peer is there to be timed."""
+    found = importlib.util.find_spec(package.split(".")[0]) and importlib.util.find_spec(package)
+    if not found:
+        print(f"{package} is not installed", file=sys.stderr)
+    return bool(found)
 
 
 def fashion_mnist(part: str = "train") -> tuple[np.ndarray, np.ndarray]:

@@ -6,10 +6,8 @@ with Pillow and with torchvision's own decoder on tensors. DALI decodes only the
 A peer that is not installed (mlx-data, nvidia-dali-cuda120) is left out.
 """
 
-import importlib.util
 import io
 import os
-import sys
 import tarfile
 import tempfile
 import time
@@ -18,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import torchvision
-from harness import drain, figure, medians, photos, rate, row, seconds
+from harness import drain, figure, installed, medians, photos, rate, row, seconds
 from PIL import Image
 from torchvision import transforms
 from torchvision.transforms import v2
@@ -125,13 +123,6 @@ def with_batchline(dataset, crop):
     images, _ = next(iter(loader))
     assert images.shape == (BATCH, SIZE, SIZE, 3) and images.dtype == np.uint8
     return rate(loader, len(dataset), epochs=2)
-
-
-def installed(package):
-    found = importlib.util.find_spec(package.split(".")[0]) and importlib.util.find_spec(package)
-    if not found:
-        print(f"{package} is not installed", file=sys.stderr)
-    return found
 
 
 def main(folder):

@@ -1,49 +1,56 @@
-"""Where one thread's time goes in a random resized crop to 224 with flip, over the photos in $PHOTOS, from memory.
+"""Where one thread's time goes in each recipe of recipes.py, over the photos in $PHOTOS.
 
-The native code reads a clock between its stages. "Python" is choosing the boxes.
-Beside Pillow on the same boxes: the photos, the path for CPUs without AVX2 or Neon, progressive and large JPEGs.
+The native code reads a clock between its stages. The rest is the loader's own time: files, planning, masks and mixing.
+Then the crop beside Pillow on the same boxes: the photos, the path for CPUs without AVX2 or Neon, progressive and large
+JPEGs.
 """
 
 import io
+import tempfile
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
-from harness import ROUNDS, figure, medians, photos, row, seconds
+from harness import ROUNDS, drain, figure, medians, photos, row, seconds
 from PIL import Image
+from recipes import RECIPES, our_loader, write_files
 
-import batchline as bl
-from batchline._context.running import keyed
-from batchline._native.image import render
+from batchline._native import image as native
+from batchline._transforms.geometry import random_box, whole
 
-STAGES = ("headers and tables", "entropy decoding", "inverse DCT", "upsampling and colour", "resize and flip", "Python")
-BATCH = 50
-crop = bl.RandomResizedCrop(224, flip=True)
-out = np.zeros((BATCH, 224, 224, 3), np.uint8)
-
-
-def plan(files):
-    with keyed(0):
-        return [crop._job(data) for data in files]
+STAGES = (
+    *("headers and Huffman tables", "entropy decoding", "inverse DCT", "chroma upsampling and colour"),
+    *("crop, resize and flip", "padding, rotation and shear", "blur and sharpness", "changes of colour"),
+    *("converting and writing out", "the rest"),
+)
 
 
-def run(jobs, **options):
-    batches = [jobs[start : start + BATCH] for start in range(0, len(jobs), BATCH)]
-    return np.sum([render(batch, out[: len(batch)], **options) for batch in batches], axis=0)
-
-
-def with_pillow(jobs):
-    for data, y, x, _ in jobs:
-        image = Image.open(io.BytesIO(data)).convert("RGB")
-        box = (x.start, y.start, x.start + x.length, y.start + y.length)
-        image.crop(box).resize((224, 224), Image.Resampling.BILINEAR)
+def split(loader):
+    """Each stage's microseconds for a photo, in one epoch."""
+    render, calls = native.render, []
+    with mock.patch.object(native, "render", lambda jobs: calls.append(render(jobs, timed=True))):
+        spent = seconds(lambda: drain(loader))
+    stages = np.sum(calls, axis=0)
+    return np.array([*stages, spent - stages.sum()]) / len(loader.dataset) * 1e6
 
 
 def compare(name, files, **options):
-    jobs = plan(files)
-    ours, theirs = medians(
-        {"ours": lambda: seconds(lambda: run(jobs, **options)), "Pillow": lambda: seconds(lambda: with_pillow(jobs))}
-    ).values()
-    rates = [f"{figure(len(jobs) / spent)} images/s" for spent in (ours, theirs)]
-    row(f"Random resized crop, one thread: {name}", rates[0], f"Pillow: {rates[1]}", theirs / ours)
+    out = np.zeros((224, 224, 3), np.uint8)
+    boxes = [random_box(key, *native.jpeg_size(data), (0.08, 1), (3 / 4, 4 / 3)) for key, data in enumerate(files)]
+
+    def ours():
+        for data, (top, left, height, width) in zip(files, boxes, strict=True):
+            y, x = (whole(at + size).cropped(at, size).resized_to(224) for at, size in [(top, height), (left, width)])
+            native.render([(data, [(native.RESAMPLE, 0, *y, *x)], None, out)], **options)
+
+    def with_pillow():
+        for data, (top, left, height, width) in zip(files, boxes, strict=True):
+            image = Image.open(io.BytesIO(data)).convert("RGB")
+            image.crop((left, top, left + width, top + height)).resize((224, 224), Image.Resampling.BILINEAR)
+
+    spent = medians({"ours": lambda: seconds(ours), "Pillow": lambda: seconds(with_pillow)})
+    rates = [f"{figure(len(files) / value)} images/s" for value in spent.values()]
+    row(f"Random resized crop, one thread: {name}", rates[0], f"Pillow: {rates[1]}", spent["Pillow"] / spent["ours"])
 
 
 def saved(data, **options):
@@ -62,11 +69,14 @@ def mosaic(files):
 
 
 if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        write_files(Path(folder), with_masks=True)
+        loaders = [our_loader(Path(folder), recipe, workers=0) for recipe in RECIPES]
+        table = np.median([[split(loader) for loader in loaders] for _ in range(ROUNDS)], axis=0).T
+    print(f"| µs a photo | {' | '.join(RECIPES)} |")
+    for stage, spent in zip([*STAGES, "all"], [*table, table.sum(0)], strict=True):
+        print(f"| {stage} | {' | '.join(f'{value:,.0f}' for value in spent)} |")
     files = [path.read_bytes() for path in photos()]
-    jobs = plan(files)
-    split = np.median([[*run(jobs, timed=True), seconds(lambda: plan(files))] for _ in range(ROUNDS)], axis=0)
-    for stage, spent in zip(STAGES, split, strict=True):
-        row(f"Time per photo: {stage}", f"{figure(spent / len(files) * 1e6)} µs ({spent / split.sum():.0%})")
     some = files[::10]
     compare("the photos", some)
     compare("plain C++", some, portable=True)

@@ -22,6 +22,7 @@ import time
 import warnings
 from pathlib import Path
 
+import fuzz_images
 import numpy as np
 
 import batchline as bl
@@ -249,6 +250,8 @@ TARGETS = {
     "MDS": fuzz_mds,
     "TFRecord": fuzz_tfrecord,
 }
+TARGETS["image chain"] = lambda rng, _: fuzz_images.fuzz_chain(rng, mutate)
+TARGETS["PNG mask"] = lambda rng, _: fuzz_images.fuzz_png_mask(rng, mutate)
 
 
 def run(name, seed, cases):
@@ -268,7 +271,7 @@ def run(name, seed, cases):
 
 def run_sanitized(arguments):
     """Runs this script again, on a copy of the package whose native parsers are instrumented."""
-    build, modules = ROOT / "build" / "fuzz", ["tar", "text", "rows", "columns"]
+    build, modules = ROOT / "build" / "fuzz", ["tar", "image", "text", "rows", "columns"]
     flags = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS"
     options = [f"-DCMAKE_CXX_FLAGS={flags}", "-DCMAKE_BUILD_TYPE=Debug", f"-DPython_EXECUTABLE={sys.executable}"]
     subprocess.run(["cmake", "-S", ROOT, "-B", build, *options], check=True, stdout=subprocess.DEVNULL)
