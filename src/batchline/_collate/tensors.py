@@ -28,7 +28,7 @@ def torch_module() -> ModuleType:
 
 
 def to_tensor(leaf: Sample) -> Batch:
-    """An array of numbers as a tensor. Samplething else, arrays of text or dates too, is returned as it is."""
+    """An array of numbers as a tensor. Anything else, arrays of text or dates too, is returned as it is."""
     if not isinstance(leaf, NUMPY_VALUES):
         return leaf
     torch = torch_module()
@@ -63,7 +63,7 @@ def raw_view(tensor: "torch.Tensor") -> np.ndarray:
 
 
 def to_array(leaf: Sample) -> Batch:
-    """A tensor as an array of the same type. Samplething else is returned as it is."""
+    """A tensor as an array of the same type. Anything else is returned as it is."""
     if not is_tensor(leaf):
         return leaf
     array = raw_view(leaf)
