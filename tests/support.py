@@ -7,6 +7,7 @@ import sys
 import textwrap
 import warnings
 from collections.abc import Mapping
+from pathlib import Path
 
 import numpy as np
 
@@ -79,7 +80,9 @@ def check_promises(dataset, **arguments):
         for world_size in (2, 3):
             seen = []
             for rank in range(world_size):
-                part = make(rank=rank, world_size=world_size, even_steps=False, drop_last=False)
+                part = make(
+                    rank=rank, world_size=world_size, even_steps=bool(arguments.get("pad_last")), drop_last=False
+                )
                 part.load_state_dict(start)
                 seen += [index for _ in part for index in part.indices()]
             if not arguments.get("drop_last"):
@@ -95,3 +98,9 @@ def run_script(code, timeout=120, check=True, **options):
     result = subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
     assert not check or result.returncode == 0, result.stderr
     return result
+
+
+def manual_block(page, start):
+    """The block of code in a page of the manual that starts so."""
+    text = (Path(__file__).parents[1] / "docs" / page).read_text()
+    return text[text.index(f"```python\n{start}") :].removeprefix("```python\n").partition("```")[0]

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import batchline
 from batchline._context.running import WorkerInfo
-from batchline._loader.iterator import Stats
+from batchline._loader.stats import Stats
 from batchline.umap._control import Progress
 
 MODULES = (

@@ -345,3 +345,18 @@ def test_a_datasets_alarm_rings_in_a_worker_and_its_programs_heed_ctrl_c():
         print(*bl.DataLoader([0], None, transform=load, num_workers=1, multiprocessing_context="fork"))
     """)
     assert result.stdout == f"{-signal.SIGINT}\n"
+
+
+def test_cheap_batches_that_are_answered_in_groups_survive_a_kill_and_keep_their_errors():
+    loader = bl.DataLoader(range(600), 1, transform=lambda n: n // (n != 400), num_workers=2)
+    batches, found = iter(loader), []
+    with pytest.warns(RuntimeWarning, match="exited unexpectedly"):
+        for step in range(600):
+            if step == 200:
+                assert batches._lease._handle.queue._pool.group > 1
+                multiprocessing.active_children()[0].kill()
+            try:
+                found += next(batches).tolist()
+            except ZeroDivisionError:
+                found.append("error")
+    assert found == [*range(400), "error", *range(401, 600)]

@@ -57,6 +57,7 @@ void bind_keys(nb::module_& m);
 void bind_memory(nb::module_& m);
 void bind_gather(nb::module_& m);
 void bind_gatherers(nb::module_& m);
+void bind_samples(nb::module_& m);
 void bind_stack(nb::module_& m);
 void bind_tensors(nb::module_& m);
 

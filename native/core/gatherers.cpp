@@ -37,7 +37,7 @@ class Gatherers {
     shared_->wanted.notify_one();
   }
 
-  // The oldest gather's result. Until that is done, the caller gathers too.
+  // The oldest gather's result, and the seconds that it took. Until that is done, the caller gathers too.
   nb::object take() {
     if (queue_.empty()) throw nb::index_error("nothing has been submitted");
     {
@@ -48,7 +48,7 @@ class Gatherers {
       }
     }
     const Entry entry = pop();
-    return entry.work.finish();
+    return nb::make_tuple(entry.work.finish(), entry.seconds);
   }
 
   void close() {
@@ -73,6 +73,7 @@ class Gatherers {
   struct Entry {
     Work work;
     bool done;
+    double seconds = 0;
   };
   struct Shared {
     std::mutex mutex;
@@ -92,7 +93,9 @@ class Gatherers {
     if (begun_ == queue_.size()) return false;
     Entry& entry = queue_[begun_++];
     lock.unlock();
+    const auto started = std::chrono::steady_clock::now();
     entry.work.run();
+    entry.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();
     lock.lock();
     entry.done = true;
     ++changes_;

@@ -21,6 +21,7 @@ NB_MODULE(core, m) {
   bl::bind_memory(m);
   bl::bind_gather(m);
   bl::bind_gatherers(m);
+  bl::bind_samples(m);
   bl::bind_stack(m);
   bl::bind_tensors(m);
   bl::bind_flat(m);

@@ -51,7 +51,7 @@ def test_each_worker_count_and_backend_is_run():
     assert settings == [(0, None), (1, "threads"), (1, "processes"), (2, "threads"), (2, "processes")]
     assert (found["use"]["num_workers"], found["use"].get("backend")) in settings
     assert list(found["seconds_per_sample"]) == ["read", "transform", "collate", "hand_over"]
-    assert all(found["seconds_per_sample"].values())
+    assert [stage for stage, spent in found["seconds_per_sample"].items() if not spent] == ["collate"]  # in the crop
     assert "RandomResizedCrop(16" in found["notes"][0]
 
 
@@ -97,8 +97,14 @@ def test_a_loaders_own_workers_are_timed_too():
 
 def test_a_stream_gets_the_advice_for_streams():
     out = run("bench", "mine:mapped", "-j", 0, "--seconds", 0.001).out
-    assert "split_by_worker" in out
+    assert "map(slow)" in out and "concurrency=" in out
     assert "__get" not in out
+
+
+def test_samples_that_wait_are_timed_with_more_workers_than_cores(monkeypatch):
+    monkeypatch.setattr("batchline._cli.bench.share_of_cores", lambda: 1)
+    found = run("bench", "mine:Slow", "-b", 1, "--backend", "threads", *QUICK).json
+    assert max(each["workers"] for each in found["runs"]) >= 8
 
 
 def test_a_damaged_image_is_named(here):

@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 from accelerate import Accelerator
+from support import manual_block
 
 import batchline as bl
 import batchline.torch
@@ -187,3 +188,12 @@ def test_a_transformers_that_is_too_old_is_named_on_one_rank(monkeypatch):
     monkeypatch.delattr(transformers.Trainer, "get_resumed_dataloader")
     with pytest.raises(TypeError, match=r"needs transformers 5\.25 or later, not "):
         type("Trainer", (TrainerMixin, transformers.Trainer), {})
+
+
+def test_the_manuals_way_to_log_stats_on_one_rank(folder):
+    names = {"TrainerMixin": TrainerMixin, "transformers": transformers}
+    exec(manual_block("waiting.md", "class Trainer"), names)
+    args = transformers.TrainingArguments(str(folder), max_steps=2, use_cpu=True, disable_tqdm=True, report_to="none")
+    trainer = names["Trainer"](example.make_model(), args, data_collator=example.pad, train_dataset=TEXTS)
+    trainer.train()
+    assert trainer.state.log_history[-1]["loader/batches"] == 2

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from support import manual_block
 
 import batchline as bl
 import batchline.torch
@@ -276,3 +277,11 @@ def test_fabric_goes_on_from_a_loaded_state(seed):
     assert batches[:3] != batches[3:6]
     for done in (3, 4, 5):
         assert [batch for batch, _ in run(unbroken[done - 1][1])][: 9 - done] == batches[done:]
+
+
+def test_the_manuals_way_to_log_stats_on_one_rank():
+    names = {"lightning": lightning}
+    exec(manual_block("waiting.md", "class LogLoader"), names)
+    for loader in (ours(), seeded_drop_in()):
+        model = fit(loader, callbacks=[names["LogLoader"]()])
+        assert model.trainer.logged_metrics["loader/batches"] == 3 * EPOCHS

@@ -21,28 +21,11 @@ from batchline._types import Batch, Sample
 from batchline._workers.cores import share_of_cores
 
 _AS_GOOD = 0.95
-_ADVICE = {
-    "read": "Reading, with all that __getitem__ does, takes most of the time. If that is too slow: read fewer fields, "
-    "pack small files into shards, or give a dataset of yours __getitems__ or __getbatch__.",
-    "transform": "The transform takes most of the time, so speed follows the cores that workers get. "
-    "Smaller stored images, or doing part of it on the whole batch or on the device, would help.",
-    "collate": "Collation takes most of the time. Fewer and larger arrays in a sample, narrow types such as uint8, "
-    "or a __getbatch__ that returns the finished batch would help.",
-    "hand_over": "Passing a batch from a process costs more than any step in making it. "
-    "Threads, no workers or larger batches avoid that; arrays travel faster than Python objects.",
-}
-_STREAM_ADVICE = _ADVICE | {
-    "read": "Reading the stream, with all its stages, takes most of the time. Workers share that work only after "
-    "split_by_worker(), or in an IterableDataset; otherwise move heavy map stages to the loader's transform.",
-    "collate": "Collation takes most of the time. Fewer and larger arrays in a sample, or narrow types such as uint8, "
-    "would help.",
-}
 
 
-def _counts(context: click.Context, option: click.Parameter, text: str | None) -> list[int]:
+def _counts(context: click.Context, option: click.Parameter, text: str | None) -> list[int] | None:
     if text is None:
-        cores = share_of_cores()
-        return sorted({0, cores, *(2**power for power in range(cores.bit_length()))})
+        return None
     if not all(part.strip().isdecimal() and len(part) < 6 for part in text.split(",")):
         raise click.BadParameter(f"expected counts such as 0,2,8, not {text}")
     return sorted(set(map(int, text.split(","))))
@@ -54,7 +37,7 @@ def _counts(context: click.Context, option: click.Parameter, text: str | None) -
 @click.option("--transform", metavar="MODULE:OBJECT", help="A transform of yours.")
 @click.option("--collate", "collate_fn", metavar="MODULE:OBJECT", help="A collate_fn of yours.")
 @click.option("--crop", type=click.IntRange(0), help="Crop encoded images to this size: by default 224. 0 for none.")
-@click.option("-j", "--workers", metavar="N,N", callback=_counts, help="By default 0, 1, 2, 4 ... up to the cores.")
+@click.option("-j", "--workers", metavar="N,N", callback=_counts, help="By default 0, 1, 2, 4 ... as far as can help.")
 @click.option("--backend", type=click.Choice(["threads", "processes"]), help="By default both.")
 @click.option("--seconds", type=click.FloatRange(0, 3600, min_open=True), default=2.0, help="For each measurement.")
 @takes_source
@@ -67,7 +50,7 @@ def bench(
     transform: str | None,
     collate_fn: str | None,
     crop: int | None,
-    workers: list[int],
+    workers: list[int] | None,
     backend: str | None,
     seconds: float,
 ) -> None:
@@ -87,15 +70,18 @@ def bench(
     user_code = Processing(pipeline.transform, pipeline.collate_fn, True, "raise", pipeline.batch_transform).user_code
     user_code = user_code or (indexed := pipeline.source) is None or indexed.runs_user_code
     usual_backend = "processes" if user_code else "threads"
-    settings = _settings(pipeline, workers, backend, usual_backend)
     try:
-        stages, runs = _measure(pipeline, settings, seconds)
+        stages, verdict = timing.split(pipeline, seconds)
     except (ValueError, TypeError) as error:
         if pipeline.collate_fn is not None or "samples" not in vars(error):  # which marks a failure to collate
             raise
         notes.append(f"Batches are left as lists; --fields or --collate would help ({explain(error)}).")
         pipeline = replace(pipeline, collate_fn=list)
-        stages, runs = _measure(pipeline, settings, seconds)
+        stages, verdict = timing.split(pipeline, seconds)
+    if workers is None:
+        most = max(share_of_cores(), verdict.workers or 0)
+        workers = sorted({0, share_of_cores(), most, *(2**power for power in range(most.bit_length()))})
+    runs = _measure(pipeline, _settings(pipeline, workers, backend, usual_backend), seconds)
 
     best = choose(runs, usual_backend)
     use: dict[str, object] = {"num_workers": best.workers}
@@ -107,14 +93,13 @@ def bench(
         notes.append("The source reads whole batches, so reading includes collation.")
     paid = [stage for stage in stages if stage != "hand_over" or best.backend == "processes"]
     slowest = max(paid, key=stages.__getitem__)
-    advice = (_STREAM_ADVICE if pipeline.source is None else _ADVICE)[slowest]
     size, length = pipeline.batching.get("batch_size"), pipeline.length
 
     about = ["a stream" if length is None else counted(length, "sample"), counted(share_of_cores(), "core")]
     report.line(f"{source} ({source.kind}): {', '.join(about)}" + (f", batches of {size}" if size else ""))
     _tables(report, runs, best, stages)
     report.line()
-    for line in (*notes, advice, f"Use: {', '.join(f'{name}={value!r}' for name, value in use.items())}"):
+    for line in (*notes, verdict.advice, f"Use: {', '.join(f'{name}={value!r}' for name, value in use.items())}"):
         report.line(line)
     report.result(
         kind=source.kind,
@@ -199,13 +184,13 @@ def _cropped(pipeline: Pipeline, crop: int | None, notes: list[str]) -> Pipeline
 
 def _measure(
     pipeline: Pipeline, settings: dict[tuple[int, str | None], bool], seconds: float
-) -> tuple[dict[str, float], list[timing.Measurement]]:
-    with progress("Measuring", len(settings) + 1, "runs") as bar:
-        stages, runs = timing.split(pipeline, seconds), []
+) -> list[timing.Measurement]:
+    runs = []
+    with progress("Measuring", len(settings), "runs") as bar:
         for (count, backend), own in settings.items():
-            bar.update()
             runs.append(timing.throughput(pipeline, count, backend, seconds, own))
-    return stages, runs
+            bar.update()
+    return runs
 
 
 def _has_picture(sample: Sample) -> bool:

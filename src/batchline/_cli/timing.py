@@ -1,20 +1,16 @@
 """The measurements behind `bench`."""
 
-import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from time import perf_counter
 
 from batchline._cli.user_code import Pipeline
-from batchline._context.running import keyed
-from batchline._errors import EmptyError, Skip
+from batchline._errors import EmptyError
 from batchline._loader.loader import DataLoader
-from batchline._loader.processing import Processing
+from batchline._loader.verdict import Verdict, judge, stage_seconds
 from batchline._sources.dataset import BuiltinDataset
-from batchline._types import Batch, Sample
-
-STAGES = ("read", "transform", "collate", "hand_over")  # keys of the JSON; the report calls the last one transfer
+from batchline._types import Batch
 
 
 @dataclass(frozen=True)
@@ -75,65 +71,20 @@ def _is_batched(pipeline: Pipeline) -> bool:
     return pipeline.batching.get("batch_size", 1) is not None
 
 
-def split(pipeline: Pipeline, seconds: float) -> dict[str, float]:
-    """Seconds a sample in each stage, with one stage running at a time."""
-    batched, fused = _is_batched(pipeline), is_fused(pipeline)
-    processing = Processing(pipeline.transform, pipeline.collate_fn, batched, "raise", pipeline.batch_transform)
-    raw = {} if fused else {"transform": None, "collate_fn": list if batched else None}
-    spent = [0.0, 0.0, 0.0]
-    with pipeline.loader(**pipeline.batching, **raw) as loader, keyed(0), _naming_the_sample(pipeline, loader):
-        batches = _endless(loader)
-        for step in itertools.count():
-            if step == 1:  # the first batch opened files and imported modules
-                spent, before = [0.0, 0.0, 0.0], loader.stats().samples
-            elif step > 1 and sum(spent) >= seconds:
-                break
-            started = perf_counter()
-            batch = next(batches)
-            spent[0] += (read := perf_counter()) - started
-            if not fused:
-                samples = batch if batched else [batch]
-                if processing.transform is not None:
-                    samples = _transformed(
-                        processing.transform, samples, Skip if pipeline.on_error == "raise" else Exception
-                    )
-                    spent[1] += perf_counter() - read
-                started = perf_counter()
-                batch = processing.collate(samples) if samples else batch
-                spent[2] += perf_counter() - started
-            if processing.batch_transform is not None and (fused or samples):
-                started = perf_counter()
-                processing.batch_transform(batch)
-                spent[1] += perf_counter() - started
-        stats = loader.stats()
-    each = [part / (stats.samples - before) for part in spent]
+def split(pipeline: Pipeline, seconds: float) -> tuple[dict[str, float], Verdict]:
+    """Seconds a sample in each stage, as a loader with no workers times them, and its verdict on that."""
     with pipeline.loader(**pipeline.batching, batch_transform=pipeline.batch_transform) as loader:
-        batch, size = next(iter(loader)), loader.stats().samples
-    return dict(zip(STAGES, [*each, _transfer(batch, seconds / 2) / size], strict=True))
-
-
-@contextlib.contextmanager
-def _naming_the_sample(pipeline: Pipeline, raw: DataLoader) -> Iterator[None]:
-    """A stage that runs alone does not know where its sample is from, so a whole loader repeats the failure."""
-    try:
-        yield
-    except Exception:
-        with pipeline.loader(**pipeline.batching) as loader:
-            for _ in itertools.islice(_endless(loader), raw.stats().batches):
-                pass
-        raise
-
-
-def _transformed(
-    transform: Callable[[Sample], Sample], samples: list[Sample], passed_over: type[Exception]
-) -> list[Sample]:
-    kept = []
-    for sample in samples:
-        try:  # noqa: SIM105  # suppress() would be a good part of the time measured
-            kept.append(transform(sample))
-        except passed_over:
-            pass
-    return kept
+        batches = _endless(loader)
+        batch, first = next(batches), loader.stats()  # the first batch opened files and imported modules
+        deadline = perf_counter() + seconds
+        next(batches)
+        while perf_counter() < deadline:
+            next(batches)
+        last, verdict = loader.stats(), judge(loader._context.meter, loader._workers(), loader._producer.reading)
+    before, after, samples = stage_seconds(first), stage_seconds(last), last.samples - first.samples
+    stages = {stage: (after[stage] - before[stage]) / samples for stage in ("read", "transform", "collate")}
+    # The last key is part of the JSON. The report calls it transfer.
+    return stages | {"hand_over": _transfer(batch, seconds / 2) / first.samples}, verdict
 
 
 class _RepeatedBatch(BuiltinDataset):

@@ -23,6 +23,7 @@ _SMALL_TENSOR = 64 << 10  # bytes: PyTorch copies larger ones on several threads
 
 
 @functools.cache
+@functools.cache
 def torch_module() -> ModuleType:
     return require("torch", "torch")
 

@@ -1,26 +1,32 @@
 """One batch in the making: read, transform, leave out or replace what fails, and collate."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, Protocol
+from time import perf_counter
+from typing import NamedTuple, Protocol, TypeAlias
+
+import numpy as np
 
 from batchline._collate.tensors import one_kind
+from batchline._collate.tree import copied
 from batchline._context.bad_samples import may_leave_out
-from batchline._context.running import PLACE, STOP, Scope, running
+from batchline._context.running import PLACE, Scope, running
+from batchline._context.timing import SLOW_SECONDS, Detail
 from batchline._errors import Skip
 from batchline._loader.processing import Processing
 from batchline._loader.producer import Loaded
-from batchline._native.core import mix, swap_allocator
-from batchline._order.iterable import as_list
+from batchline._native.core import SampleLoop, mix, swap_allocator
+from batchline._order.iterable import Keys, as_list
 from batchline._order.plan import Task
 from batchline._sources.protocol import ReadBatch, ReadSamples
 from batchline._transforms.protocol import Transform
-from batchline._types import Sample
+from batchline._types import Batch, Sample
 from batchline._workers.failure import Failure
 
 # Words that part the keys derived from an epoch's seed. They are part of the stored order.
 _SAMPLE, _BATCH = 0x73616D706C65, 0x6261746368
 FETCH, COLLATE, GLOBALS, DATASET, BATCH_TRANSFORM = range(5)
 _NOTHING = object()
+_Collated: TypeAlias = tuple[Batch, Keys, tuple[Failure, ...]]
 
 
 class Readers(NamedTuple):
@@ -33,6 +39,7 @@ class Readers(NamedTuple):
 
 class AssemblingJob(Protocol):
     processing: Processing
+    cold: int  # how many workers have yet to load a batch, whose first sample pays for imports and open files
 
     def seed(self, key: int) -> None:
         """Seed the global generators and the dataset, where the user's code may draw from them."""
@@ -50,6 +57,10 @@ class Assembly:
         self._job, self._readers, self._task = job, readers, task
         self._key = mix(task.seed, _BATCH, task.first)
         self._errors: list[Failure] = []
+        self._transform = self._collate = 0.0  # seconds
+        self._details: tuple[Detail, ...] = ()
+        self._cold = job.cold > 0
+        job.cold -= self._cold
 
     def _begin(self) -> None:
         self._job.seed(self._key)
@@ -57,29 +68,50 @@ class Assembly:
         running.scope = Scope(self._task.epoch, self._key, FETCH)
 
     def run(self) -> Loaded:
+        job, started = self._job, perf_counter()
         try:
-            job, (batch, indices, errors) = self._job, self._collated()
+            batch, indices, errors = self._collated()
         finally:
             self._errors.clear()  # their tracebacks hold this object
-        if (transform := job.processing.batch_transform) is None or not len(indices):
-            return batch, indices, errors
-        job.seed(mix(self._key, BATCH_TRANSFORM))
+        read = perf_counter() - started - self._transform - self._collate
+        if len(indices):
+            if (transform := job.processing.batch_transform) is not None:
+                batch = self._transformed(transform, batch)
+            if (size := job.processing.padded_size) is not None:
+                from batchline._collate.pad import Padded
+
+                indices = indices[:0] if self._task.filler else indices
+                batch = one_kind(Padded(batch, np.arange(size) < len(indices)))
+        return batch, indices, errors, (read, self._transform, self._collate, self._details)
+
+    def _transformed(self, transform: Transform, batch: Batch) -> Batch:
+        started = perf_counter()
+        self._job.seed(mix(self._key, BATCH_TRANSFORM))
         running.scope = Scope(self._task.epoch, self._key, BATCH_TRANSFORM)
         try:
-            return one_kind(transform(batch)), indices, errors
+            return one_kind(transform(batch))
         except Exception as error:
-            error.add_note(f"in batch_transform, on {job.describe(self._task, -1)}")
+            error.add_note(f"in batch_transform, on {self._job.describe(self._task, -1)}")
             raise
+        finally:
+            self._transform += perf_counter() - started
 
-    def _collated(self) -> Loaded:
+    def _note_whole_read(self, started: float) -> None:
+        if (seconds := perf_counter() - started) > 10 * SLOW_SECONDS and not self._cold:
+            self._details += (Detail((seconds, self._job.describe(self._task, -1))),)
+
+    def _collated(self) -> _Collated:
         processing, indices = self._job.processing, self._task.indices
         if not len(indices):
-            return self._job.describe(self._task, -1), (), ()
+            return self._job.describe(self._task, -1), [], ()
         failed_read = None
         if self._readers.batch is not None:
             self._begin()
             try:
-                return one_kind(self._readers.batch(indices.copy())), indices, ()  # type: ignore[arg-type]
+                started, size = perf_counter(), processing.padded_size
+                batch = one_kind(self._readers.batch(indices.copy() if size is None else np.resize(indices, size)))  # type: ignore[arg-type]
+                self._note_whole_read(started)
+                return batch, indices, ()
             except Exception as error:
                 failed_read = f"{error!r}"
         if processing.planner is not None:
@@ -94,7 +126,7 @@ class Assembly:
             logging.getLogger("batchline").warning("__getbatch__ raised %s, but each sample loads", failed_read)
         return loaded
 
-    def _assemble(self, transform: Transform | None) -> Loaded:
+    def _assemble(self, transform: Transform | None) -> _Collated:
         job, task = self._job, self._task
         self._begin()
         allocator = swap_allocator(None)  # only the batch belongs in the batch's memory
@@ -104,10 +136,18 @@ class Assembly:
             swap_allocator(allocator)
         running.progress[PLACE] = -1
         if not samples:
-            return job.describe(task, -1), (), tuple(self._errors)
+            return job.describe(task, -1), [], tuple(self._errors)
         running.scope = Scope(task.epoch, self._key, COLLATE)
+        if (size := job.processing.padded_size) is not None:
+            samples += [copied(samples[place % len(indices)]) for place in range(len(samples), size)]
+        started = perf_counter()
         try:
-            return job.processing.collate(samples), indices, tuple(self._errors)
+            batch = job.processing.collate(samples)
+            if transform is not None and transform is job.processing.planner:  # which has left its work to collation
+                self._transform += perf_counter() - started
+            else:
+                self._collate = perf_counter() - started
+            return batch, indices, tuple(self._errors)
         except Exception as error:
             culprits = [place for place in getattr(error, "samples", ()) if type(place) is int and place < len(indices)]
             notes = [f"sample {place} is at {job.locate(task, indices[place])}" for place in culprits]
@@ -118,7 +158,9 @@ class Assembly:
         if self._readers.samples is None:
             return None
         try:
+            started = perf_counter()
             samples = self._readers.samples(list(indices))
+            self._note_whole_read(started)
         except Exception:
             self._begin()
             return None
@@ -140,17 +182,14 @@ class Assembly:
         if not stride:
             key, first, stride = mix(key, first), 0, 1
         scope = running.scope = Scope(task.epoch, key)
-        samples = []
-        for place, index in enumerate(indices):
-            progress[PLACE] = place
-            if progress[STOP]:
-                raise SystemExit
-            scope.word = first + place * stride
+        samples: list[Sample] = []
+        loop, keys = SampleLoop(self._cold), indices if together is None else together
+        while True:
             try:
-                sample = read(index) if together is None else together[place]
-                samples.append(sample if transform is None else transform(sample))
+                loop.run(keys, read if together is None else None, transform, samples, progress, scope, first, stride)
+                break
             except Exception as error:
-                if not self._may_go_on(error, index):
+                if not self._may_go_on(error, indices[place := loop.place]):
                     raise
                 indices[place] = _NOTHING
                 if task.replacements is not None:
@@ -159,6 +198,9 @@ class Assembly:
                     indices[place], sample = found
                     samples.append(sample)
                 running.scope = scope
+        self._transform += loop.transform_seconds
+        if loop.slowest_seconds > SLOW_SECONDS:
+            self._details += (Detail((loop.slowest_seconds, self._job.describe(task, loop.slowest))),)
         return indices if len(samples) == len(indices) else [i for i in indices if i is not _NOTHING], samples
 
     def _may_go_on(self, error: Exception, index: int) -> bool:

@@ -34,7 +34,7 @@ class AsyncEpochReader(AsyncReader):
             raise
         finally:
             result = None  # an error's traceback holds this frame
-            iterator.stats.wait_seconds += perf_counter() - started
+            iterator.count_wait(started)
         if batch is END:
             self.close()
             raise StopAsyncIteration

@@ -33,7 +33,10 @@ class IndexedProducer(SavingProducer):
         self._batching, self._ranks = batching, ranks
         given = None if batching.sampler is None else SamplerAdapter(batching.sampler, batching.batched)
         self._iterable = None if given is None or given.random_access else given
+        self.may_run_ahead = self._iterable is None
         self._presplit_by_sampler = given is not None and given.is_distributed()
+        if batching.pad_last and self._presplit_by_sampler:
+            raise ValueError("pad_last=True cannot go with a DistributedSampler, which repeats samples with no mask")
         self._saved: object = None  # the sampler's fingerprint in a loaded state
         self._planned: tuple[tuple[int | None, Ranks], Plan] | None = None
         self._begun: IteratorState | None = None  # the last pass, to whose epoch the sampler is set

@@ -4,33 +4,28 @@ import contextlib
 import sys
 import threading
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from time import perf_counter
+from typing import TYPE_CHECKING
 
 from batchline._context.bad_samples import log_bad_sample
 from batchline._errors import EmptyError, Error
 from batchline._loader.lightning import in_training_loop
 from batchline._loader.options import ErrorPolicy, Placement, settled
 from batchline._loader.position import EpochTracker, IteratorState
-from batchline._loader.producer import BatchProducer, Loop, Result
+from batchline._loader.producer import BatchProducer, Loop, Result, is_empty
 from batchline._loader.staging import Staging, staged
+from batchline._loader.stats import Meter
 from batchline._types import Batch
 from batchline._workers.failure import Failure
 from batchline._workers.manager import WorkerLease, WorkerManager
 from batchline._workers.protocol import WorkerConfig
 
+if TYPE_CHECKING:
+    from batchline._loader.adaptive import Tuner
+
+_MOST_PENDING = 512
 DROPPED, END = object(), object()
-
-
-@dataclass(slots=True)
-class Stats:
-    """Totals since the loader was made, on this rank."""
-
-    batches: int = 0
-    samples: int = 0
-    wait_seconds: float = 0.0
-    errors: int = 0
-    restarts: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +38,13 @@ class LoaderContext:
     staging: Callable[[], Staging] | None
     errors: ErrorPolicy = field(default_factory=ErrorPolicy)
     manager: WorkerManager = field(default_factory=WorkerManager)
-    stats: Stats = field(default_factory=Stats)
+    meter: Meter = field(default_factory=Meter)
+    tuner: "Tuner | None" = None
+
+    def settled(self, producer: BatchProducer, off_thread: bool = False) -> WorkerConfig:
+        """The workers for a pass; under "adaptive", the fewest that may run."""
+        config = settled(self.workers, self.ranks(), producer.runs_user_code, off_thread)
+        return replace(config, groups=producer.may_run_ahead and config.prefetch_factor > 1)
 
 
 class EpochIterator:
@@ -52,7 +53,14 @@ class EpochIterator:
     """
 
     def __init__(self, producer: BatchProducer, context: LoaderContext) -> None:
-        self._producer, self._context, self.stats = producer, context, context.stats
+        self._producer, self._context, self._meter, self._totals = (
+            producer,
+            context,
+            context.meter,
+            context.meter.totals,
+        )
+        self._last_seen = 0.0  # when the consumer last left this iterator
+        self._least = 0
         self._state: IteratorState | None = None
         self._results: Iterator[Result] | None = None
         self._lease: WorkerLease | None = None
@@ -71,10 +79,21 @@ class EpochIterator:
             while (batch := self.deliver(state, self.fetch(state))) is DROPPED:
                 pass
         finally:
-            self.stats.wait_seconds += perf_counter() - started
+            self.count_wait(started)
         if batch is END:
             raise StopIteration
         return batch
+
+    def count_wait(self, started: float) -> None:
+        totals, now = self._totals, perf_counter()
+        totals.wait_seconds += now - started
+        if self._last_seen:
+            totals.elapsed_seconds += now - self._last_seen
+        else:
+            self._meter.passes += 1
+            totals.elapsed_seconds += now - started
+            totals.startup_seconds += now - started
+        self._last_seen = now
 
     def begin(self) -> IteratorState:
         """On the consumer's thread: take the next epoch, unless this pass has one."""
@@ -95,13 +114,18 @@ class EpochIterator:
             return iter(())
         self._refuse_if_closed()
         context = self._context
-        config = settled(context.workers, context.ranks(), self._producer.runs_user_code, off_thread=loop is not None)
+        config = context.settled(self._producer, off_thread=loop is not None)
+        if context.tuner is not None:
+            self._least, config = config.count, replace(config, count=context.tuner.count(config.count))
+        self._meter.config = config
         self._lease = WorkerLease(context.manager, config)
         try:
             results = self._producer.run(state, self._lease, loop)
         except (StopIteration, StopAsyncIteration) as error:  # from a set_epoch, where it would pass for the end
             raise Failure(error).take() from error
-        self._results = staged(results, self._staging) if self._staging and self._staging.threaded else results
+        self._results = (
+            staged(results, self._staging, self._totals) if self._staging and self._staging.threaded else results
+        )
         return self._results
 
     def _refuse_if_closed(self) -> None:
@@ -128,11 +152,14 @@ class EpochIterator:
         step, loaded = result
         if isinstance(loaded, Failure):
             raise loaded.take()
-        batch, indices, errors = loaded
+        batch, indices, errors, timing = loaded
+        (pending := self._meter.pending).append(timing)
+        if len(pending) > _MOST_PENDING:
+            self._meter.add_up()
         count = len(indices)
         if errors:
             self._count_errors(errors, count, state.received)
-        if not count:
+        if not count and is_empty(loaded):
             if self._context.ranks().world_size == 1:
                 return DROPPED
             raise EmptyError(
@@ -140,13 +167,19 @@ class EpochIterator:
                 "on_error='replace' keeps batches full"
             )
         if (staging := self._staging) is not None:
-            batch = staging.finish(batch if staging.threaded else staging.begin(batch))
+            if not staging.threaded:
+                started, batch = perf_counter(), staging.begin(batch)
+                self._totals.device_seconds += perf_counter() - started
+            batch = staging.finish(batch)
         state.last, state.indices = step, indices
         state.received += 1
         self._samples += count
-        stats = self.stats
-        stats.batches += 1
-        stats.samples += count
+        totals = self._totals
+        totals.batches += 1
+        totals.samples += count
+        if (tuner := self._context.tuner) is not None and totals.batches >= tuner.due and (lease := self._lease):
+            self._meter.config = lease.config
+            lease.wanted = tuner.observe(lease.config, self._least, batch)
         return batch
 
     def _count_errors(self, failures: tuple[Failure, ...], samples: int, received: int) -> None:
@@ -162,7 +195,7 @@ class EpochIterator:
             limit *= size
         for failure in failures:
             self._errors += 1
-            self.stats.errors += 1
+            self._totals.errors += 1
             if limit is not None and self._errors > limit:
                 failure.error.add_note(f"this is error {self._errors} of the epoch, past max_errors={policy.limit}")
                 raise failure.take()
@@ -175,7 +208,7 @@ class EpochIterator:
 
     def count_restarts(self) -> None:
         if (lease := self._lease) is not None:
-            self.stats.restarts += lease.take_restarts()
+            self._totals.restarts += lease.take_restarts()
 
     def _stop(self, sound: bool) -> None:
         self.count_restarts()

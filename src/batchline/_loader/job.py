@@ -2,11 +2,13 @@
 
 import sys
 from collections.abc import Callable
+from time import perf_counter
 from typing import TypeAlias
 
 from batchline._collate.tree import copied
 from batchline._context.running import WorkerInfo, running
 from batchline._context.seeding import mark_globals, seed_globals
+from batchline._context.timing import SLOW_SECONDS, Detail, Probe
 from batchline._loader.assembly import DATASET, GLOBALS, AssemblingJob, Assembly, Readers
 from batchline._loader.processing import Processing
 from batchline._loader.producer import Loaded
@@ -20,6 +22,12 @@ from batchline._workers.protocol import TaskGathering
 WorkerInit: TypeAlias = Callable[[int], object] | None
 
 
+def plus(loaded: Loaded, read: float, details: tuple[Detail, ...]) -> Loaded:
+    """A result with more in its timing."""
+    batch, indices, errors, timing = loaded
+    return batch, indices, errors, (timing[0] + read, timing[1], timing[2], timing[3] + details)
+
+
 class BatchJob(AssemblingJob):
     """Seeds, transforms and collates. With `seeded`, the user's code finds the global generators seeded."""
 
@@ -27,9 +35,11 @@ class BatchJob(AssemblingJob):
         self.dataset, self.processing, self._seeded, self._worker_init_fn = dataset, processing, seeded, worker_init_fn
         self.pass_seed = 0  # the epoch's seed in the pass that starts the workers
         self._own_process = False
+        self.cold, self._probe = 1, Probe(processing.step_times)
         self._seed_hooks: list[Callable[[int], object]] = []
 
     def start(self, info: WorkerInfo, own_process: bool) -> None:
+        self.cold = 1 if own_process else info.num_workers
         if own_process:
             from batchline._workers.torch_setup import introduce_worker
 
@@ -43,7 +53,11 @@ class BatchJob(AssemblingJob):
         outer = running.scope
         restore = mark_globals() if self._seeded and not self._own_process else None
         try:
-            return Assembly(self, readers, task).run()
+            if perf_counter() < self._probe.due:
+                return Assembly(self, readers, task).run()
+            begun = self._probe.begin()
+            loaded = Assembly(self, readers, task).run()
+            return plus(loaded, 0.0, (self._probe.end(begun),))
         finally:
             running.scope = outer
             if restore is not None:
@@ -79,7 +93,7 @@ class IndexedJob(BatchJob):
             source.read_batch if processing.plain else None,
         )
         # Where nothing can ask for a seed or the epoch, a batch is one call.
-        needs_scope = self.runs_user_code or self.epoch_hooks or processing.batch_transform
+        needs_scope = self.runs_user_code or self.epoch_hooks or processing.batch_transform or processing.padded_size
         self._read_directly = None if needs_scope else self._readers.batch
 
     def __getstate__(self) -> dict[str, object]:
@@ -94,7 +108,12 @@ class IndexedJob(BatchJob):
         if not self._read_directly or self._worker_init_fn is not None or (native := self.source.native_batch) is None:
             return None
         prepare, finish = native
-        return lambda task: prepare(task.indices), lambda task, rows: (finish(rows), task.indices, ())
+        return lambda task: prepare(task.indices), lambda task, rows, seconds: (
+            finish(rows),
+            task.indices,
+            (),
+            (seconds, 0.0, 0.0, ()),
+        )
 
     def start(self, info: WorkerInfo, own_process: bool) -> None:
         super().start(info, own_process)
@@ -111,9 +130,12 @@ class IndexedJob(BatchJob):
         return before
 
     def __call__(self, task: Task) -> Loaded:
-        if self._read_directly is not None:
+        if self._read_directly is not None and (started := perf_counter()) < self._probe.due:
             try:
-                return self._read_directly(task.indices), task.indices, ()  # type: ignore[arg-type]
+                batch = self._read_directly(task.indices)  # type: ignore[arg-type]
+                if (seconds := perf_counter() - started) < 10 * SLOW_SECONDS:
+                    return batch, task.indices, (), (seconds, 0.0, 0.0, ())
+                return batch, task.indices, (), (seconds, 0.0, 0.0, (Detail((seconds, self.describe(task, -1))),))
             except Exception:
                 pass  # the long way finds the sample, and names it
         self.enter_epoch(task.epoch)

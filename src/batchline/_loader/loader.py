@@ -1,23 +1,34 @@
 """The public loader."""
 
-import copy
 import weakref
 from collections.abc import AsyncIterator, Iterator, Mapping
+from dataclasses import replace
 from typing import Literal, Self, cast
 
 from batchline._collate.fieldwise import Spec
+from batchline._context.ranks import Ranks
 from batchline._errors import EmptyError, Error, integer
 from batchline._loader.indexed import IndexedProducer
-from batchline._loader.iterator import EpochIterator, LoaderContext, Stats
+from batchline._loader.iterator import EpochIterator, LoaderContext
 from batchline._loader.job import IndexedJob, WorkerInit
 from batchline._loader.lightning import follow_lightning
-from batchline._loader.options import Batching, ErrorPolicy, Placement, ProcessGroup, StartMethod, checked_workers
+from batchline._loader.options import (
+    Batching,
+    ErrorPolicy,
+    Placement,
+    ProcessGroup,
+    StartMethod,
+    checked_workers,
+    flag,
+    settled,
+)
 from batchline._loader.position import EpochTracker, Position
 from batchline._loader.processing import Processing
-from batchline._loader.producer import SavingProducer
+from batchline._loader.producer import SavingProducer, is_empty
 from batchline._loader.sampler_view import SamplerView
 from batchline._loader.staging import checked_staging
 from batchline._loader.state import parse
+from batchline._loader.stats import Stats
 from batchline._native.core import free_idle_memory
 from batchline._order.adapter import AnySampler
 from batchline._order.iterable import Keys, as_keys
@@ -27,6 +38,7 @@ from batchline._sources.dataset import is_indexed
 from batchline._types import Batch, StateDict
 from batchline._workers.failure import Failure
 from batchline._workers.numa import Numa
+from batchline._workers.protocol import WorkerConfig
 
 
 class DataLoader:
@@ -40,13 +52,15 @@ class DataLoader:
         sampler: The order, as a `Sampler` or any iterable of indices.
         batch_sampler: The batches, in place of `batch_size`, `shuffle` and `sampler`.
         drop_last: Drop the epoch's last step if it is incomplete.
+        pad_last: Fill short batches up with repeated samples, and give each batch as `Padded(batch, mask)`.
         seed: Decides the order and all randomness in loading. `None` draws one, or on several ranks means 0.
         transform: A function of one sample; a list chains them; a tuple or dict applies them field by field.
         collate_fn: A function from a list of samples to a batch, or a tuple or dict of them.
         batch_transform: A function of the collated batch, in the forms of `transform`. It runs in the worker.
         on_error: What a sample's exception leads to: "raise", "skip" or "replace".
         max_errors: How many may be skipped or replaced in an epoch: a count, a fraction, or `None` for any number.
-        num_workers: 0 loads in the caller's thread. "auto" takes this rank's share of the cores.
+        num_workers: 0 loads in the caller's thread. "auto" takes this rank's share of the cores, and "adaptive"
+            finds the best number as it runs.
         backend: "threads", "processes" or "ray". "auto" takes threads where none of the user's code runs.
         prefetch_factor: Batches loaded ahead for each worker.
         persistent_workers: Keep the workers between epochs, and load across an epoch's end.
@@ -73,13 +87,14 @@ class DataLoader:
         sampler: AnySampler | None = None,
         batch_sampler: AnySampler | None = None,
         drop_last: bool = False,
+        pad_last: bool = False,
         seed: int | None = None,
         transform: Spec = None,
         collate_fn: Spec = None,
         batch_transform: Spec = None,
         on_error: Literal["raise", "skip", "replace"] = "raise",
         max_errors: int | float | None = 100,
-        num_workers: int | Literal["auto"] = 0,
+        num_workers: int | Literal["auto", "adaptive"] = 0,
         backend: Literal["auto", "threads", "processes", "ray"] = "auto",
         prefetch_factor: int = 2,
         persistent_workers: bool = False,
@@ -97,6 +112,7 @@ class DataLoader:
         pin_memory: bool = False,
     ) -> None:
         batching = Batching.checked(batch_size, shuffle, sampler, batch_sampler, drop_last, even_steps, presplit)
+        batching = batching.padded() if flag("pad_last", pad_last) else batching
         errors = ErrorPolicy.checked(on_error, max_errors)
         ranks = Placement(distributed, rank, world_size)
         if worker_init_fn is not None and not callable(worker_init_fn):
@@ -108,6 +124,7 @@ class DataLoader:
         )
         batched = batching.batched or batching.batch_size is not None
         processing = Processing(transform, collate_fn, batched, on_error, batch_transform)
+        processing.padded_size = batching.batch_size if batching.pad_last else None
         self._dataset = dataset = as_dataset(dataset)
         self._batching, self._processing = batching, processing
         self._producer: SavingProducer
@@ -121,6 +138,10 @@ class DataLoader:
         self._tracker = EpochTracker(None if seed is None else _seed(seed), ranks)
         staging = checked_staging(output, device, pin_memory)
         self._context = LoaderContext(self._tracker, ranks, workers, staging, errors)
+        if workers.adaptive:
+            from batchline._loader.adaptive import Tuner
+
+            self._context = replace(self._context, tuner=Tuner(self._context.meter))
         self._just_loaded: StateDict | None = None
         self._iterators: weakref.WeakSet[EpochIterator] = weakref.WeakSet()
 
@@ -206,7 +227,8 @@ class DataLoader:
     def indices(self, step: int | None = None, epoch: int | None = None) -> Keys:
         """The dataset's indices in this rank's batch at a step; with no arguments, in the batch last handed out."""
         task, current = self._task(step, epoch), self._tracker.current
-        return as_keys(task.indices if step is not None or current is None else cast(Keys, current.indices))
+        planned = task.indices[:0] if task.filler else task.indices
+        return as_keys(planned if step is not None or current is None else cast(Keys, current.indices))
 
     def batch(
         self, step: int | None = None, epoch: int | None = None, *, state: Mapping[str, object] | None = None
@@ -219,10 +241,10 @@ class DataLoader:
         if producer.job.epoch_hooks and task.epoch != self.epoch and any(it.shares_dataset for it in self._iterators):
             raise Error(f"cannot set the dataset to epoch {task.epoch} while worker threads read it in another")
         try:
-            batch, indices, _ = producer.load(task)
+            batch, *_ = loaded = producer.load(task)
         except Exception as error:
             raise Failure(error).error  # noqa: B904  # the same exception, unless it would end the caller's loop
-        if not len(indices):
+        if is_empty(loaded):
             raise EmptyError(f"no sample is left of {batch}")
         if self._context.staging is None:
             return batch
@@ -246,10 +268,27 @@ class DataLoader:
         return producer.task_at(Position(tracker.position.seed, chosen, producer.offset_of(integer("step", step))))
 
     def stats(self) -> Stats:
-        """Totals so far: `batches`, `samples`, `wait_seconds`, `errors` and `restarts`."""
+        """Counts and timings so far. Printed, they say whether the loader holds the training back, and what to try."""
+        return self._stats(may_adapt=True)
+
+    def _stats(self, may_adapt: bool) -> Stats:
+        from batchline._loader.verdict import report
+
         for iterator in list(self._iterators):
             iterator.count_restarts()
-        return copy.copy(self._context.stats)
+        return report(self._context.meter, self._workers(), self._producer.reading, may_adapt)
+
+    def _workers(self) -> WorkerConfig:
+        """Those of the latest pass, or else of the first."""
+        context = self._context
+        return context.meter.config or settled(context.workers, Ranks(), self._producer.runs_user_code, False)
+
+    def __repr__(self) -> str:
+        config = self._workers()
+        workers = f"{config.count}{' (adaptive)' * config.adaptive}" + f", backend={config.backend!r}" * bool(
+            config.count
+        )
+        return f"<DataLoader of {type(self._dataset).__name__}, batch_size={self.batch_size}, workers={workers}>"
 
     def close(self) -> None:
         """End all workers and iterators, and free their memory. The state stays, and a new pass starts new workers."""

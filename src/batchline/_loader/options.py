@@ -44,6 +44,7 @@ class Batching:
     drop_last: bool
     even_steps: bool
     presplit: bool | None
+    pad_last: bool = False
 
     @classmethod
     def checked(
@@ -73,8 +74,22 @@ class Batching:
         split = None if presplit is None else flag("presplit", presplit)
         return cls(None if batched else size, shuffle, given, batched, drop_last, flag("even_steps", even), split)
 
+    def padded(self) -> "Batching":
+        """With `pad_last`."""
+        conflicts = {
+            "a batch_sampler, whose batches have no one size": self.batched,
+            "batch_size=None": self.batch_size is None,
+            "drop_last=True, which leaves no short batch to pad": self.drop_last,
+            "even_steps=False, since it gives every rank the same number of steps": not self.even_steps,
+            "presplit=True, under which no rank knows how many steps the others take": self.presplit,
+        }
+        if conflict := next((text for text, present in conflicts.items() if present), None):
+            raise ValueError(f"pad_last=True cannot go with {conflict}")
+        return replace(self, pad_last=True)
+
     def partition(self, ranks: Ranks) -> RankPartition:
-        return RankPartition(self.batch_size or 1, ranks.rank, ranks.world_size, self.drop_last, self.even_steps)
+        size = self.batch_size or 1
+        return RankPartition(size, ranks.rank, ranks.world_size, self.drop_last, self.even_steps, self.pad_last)
 
 
 class Placement:
@@ -143,9 +158,11 @@ def checked_workers(
 ) -> WorkerConfig:
     """With a count of -1 for "auto", and perhaps a backend of "auto": see `settled`."""
     choice("backend", backend, "auto", "threads", "processes", "ray")
-    if isinstance(num_workers, str) and num_workers != "auto":
-        raise ValueError(f"num_workers must be a count or 'auto', not {num_workers!r}")
-    count = -1 if num_workers == "auto" else integer("num_workers", num_workers)
+    if isinstance(num_workers, str) and num_workers not in ("auto", "adaptive"):
+        raise ValueError(f"num_workers must be a count, 'auto' or 'adaptive', not {num_workers!r}")
+    if (adaptive := num_workers == "adaptive") and backend == "ray":
+        raise ValueError("num_workers='adaptive' goes by this machine's cores and memory, so not with backend='ray'")
+    count = -1 if isinstance(num_workers, str) else integer("num_workers", num_workers)
     if timeout is not None and (not isinstance(timeout, numbers.Real) or not float(timeout) >= 0):
         raise ValueError(f"timeout must be a number of seconds or None, not {timeout!r}")
     if context is not None:
@@ -170,13 +187,16 @@ def checked_workers(
         float(timeout) if timeout and timeout < _FOREVER else None,  # 0 means none, as in PyTorch
         context,
         numa,
+        adaptive=adaptive,
     )
 
 
 def settled(config: WorkerConfig, ranks: Ranks, user_code: bool, off_thread: bool) -> WorkerConfig:
     """The workers for one pass. `off_thread` says that loading must not run in the caller's thread."""
     count = config.count
-    if count < 0 and config.backend == "ray":
+    if config.adaptive:  # the fewest that may run. The user's code stays out of the consumer, which forks later ones.
+        count = int(user_code or config.backend == "processes" or config.numa is not None)
+    elif count < 0 and config.backend == "ray":
         from batchline._workers.actor_cluster import share_of_cluster
 
         count = share_of_cluster(ranks.world_size)

@@ -2,6 +2,7 @@
 
 from batchline._collate.fieldwise import Spec, as_collate, functions_in
 from batchline._collate.tensors import one_kind
+from batchline._context.timing import StepTimes
 from batchline._context.user_code import runs_user_code
 from batchline._transforms.fieldwise import as_planner, as_transform
 from batchline._types import Batch, Sample
@@ -17,11 +18,13 @@ class Processing:
         collates = [function for function in functions_in("collate_fn", collate_fn) if function is not list]
         transforms = [*functions_in("transform", transform), *functions_in("batch_transform", batch_transform)]
         self.user_code = any(map(runs_user_code, transforms + collates))
-        self.batch_transform = as_transform(batch_transform)
+        self.step_times = times = StepTimes()
+        self.batch_transform_spec, self.batch_transform = batch_transform, as_transform(batch_transform, times)
+        self.padded_size: int | None = None  # under `pad_last`, what every batch is filled up to
         self.plain = batched and transform is None and collate_fn is None
-        self.transform = as_transform(transform)
+        self.transform = as_transform(transform, times)
         # The same transform, leaving what it can to collation, which does that for the whole batch at once.
-        self.planner = as_planner(transform) if batched and collate_fn is None else None
+        self.planner = as_planner(transform, times) if batched and collate_fn is None else None
         # Without batches, collate_fn takes the one sample, as in PyTorch.
         self._collate = as_collate(collate_fn) if batched else as_transform(collate_fn)
         self._may_mix_kinds = not batched or callable(collate_fn)

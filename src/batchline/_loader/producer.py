@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sized
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 
+from batchline._context.timing import Timing
 from batchline._loader.position import IteratorState, Position, Step
 from batchline._loader.state import SavedState
 from batchline._types import Batch
@@ -12,11 +13,19 @@ from batchline._workers.manager import WorkerLease
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
-# A batch, the indices of the samples that are in it, and the errors of those that were left out. Where no sample is
-# left, a description of the step stands in the batch's place.
-Loaded: TypeAlias = tuple[Batch, Sized, tuple[Failure, ...]]
+# A batch, the indices of the samples that are in it, the errors of those that were left out, and how long it took.
+# Where no sample is left, a description of the step stands in the batch's place.
+Loaded: TypeAlias = tuple[Batch, Sized, tuple[Failure, ...], Timing]
 Result: TypeAlias = tuple[Step, Loaded | Failure]
 Loop: TypeAlias = "AbstractEventLoop | None"
+
+# How the data is read: by index; as one stream, in the consumer; or as a stream in every worker.
+INDEXED, ONE_READER, MANY_READERS = "indexed", "one reader", "many readers"
+
+
+def is_empty(loaded: Loaded) -> bool:
+    """Whether no sample is left, and no batch of padding either."""
+    return not len(loaded[1]) and isinstance(loaded[0], str)
 
 
 class EpochLength(NamedTuple):
@@ -27,6 +36,8 @@ class EpochLength(NamedTuple):
 
 class BatchProducer(Protocol):
     runs_user_code: bool  # in the workers
+    reading: str = INDEXED
+    may_run_ahead: bool = False  # whether making tasks further ahead than `prefetch_factor` says changes nothing
 
     def run(self, state: IteratorState, lease: WorkerLease, loop: Loop) -> Iterator[Result]:
         """Each step from `state.position` on, with its batch. `loop` is the event loop of an `async for`.

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from time import perf_counter
 from typing import Protocol
 
 from batchline._context.running import WorkerInfo
 from batchline._errors import choice
 from batchline._loader.options import flag
-from batchline._loader.producer import Loaded, Result
+from batchline._loader.producer import Loaded, Result, is_empty
+from batchline._loader.stats import Stats
 from batchline._types import Batch
 from batchline._workers.failure import Failure
 from batchline._workers.manager import WorkerLease, WorkerManager
@@ -25,11 +27,11 @@ class Staging(Protocol):
         """On the consumer's thread: the batch, ready for use."""
 
 
-def staged(results: Iterator[Result], staging: Staging) -> Iterator[Result]:
+def staged(results: Iterator[Result], staging: Staging, totals: Stats) -> Iterator[Result]:
     """The results, with `staging.begin` applied by a thread."""
     lease = WorkerLease(WorkerManager(), WorkerConfig(1, "threads", prefetch_factor=1))
     try:
-        for task, begun in lease.run(_StagingJob(staging), map(AnyWorker, results)):
+        for task, begun in lease.run(_StagingJob(staging, totals), map(AnyWorker, results)):
             yield task.value[0], begun
             del task, begun
     finally:
@@ -40,15 +42,19 @@ def staged(results: Iterator[Result], staging: Staging) -> Iterator[Result]:
 class _StagingJob:
     gathering = None
 
-    def __init__(self, staging: Staging) -> None:
-        self._begin = staging.begin
+    def __init__(self, staging: Staging, totals: Stats) -> None:
+        self._begin, self._totals = staging.begin, totals
 
     def start(self, info: WorkerInfo, own_process: bool) -> None:
         """The thread needs no set-up."""
 
     def __call__(self, task: AnyWorker[Result]) -> Loaded | Failure:
-        loaded = task.value[1]
-        return loaded if isinstance(loaded, Failure) or not len(loaded[1]) else (self._begin(loaded[0]), *loaded[1:])
+        loaded, started = task.value[1], perf_counter()
+        if isinstance(loaded, Failure) or is_empty(loaded):
+            return loaded
+        begun = self._begin(loaded[0])
+        self._totals.device_seconds += perf_counter() - started
+        return begun, *loaded[1:]
 
     def describe(self, task: AnyWorker[Result], place: int) -> str:
         return "the copy to pinned memory or the device"

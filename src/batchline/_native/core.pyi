@@ -1,3 +1,4 @@
+from array import array
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
@@ -47,10 +48,38 @@ class Gatherers:
 
     def __init__(self, count: int, /) -> None: ...
     def submit(self, gather: Gather, indices: ArrayLike, /) -> None: ...
-    def take(self) -> tuple[np.ndarray, ...]:
-        """The oldest gather's result."""
+    def take(self) -> tuple[tuple[np.ndarray, ...], float]:
+        """The oldest gather's result, and the seconds that it took."""
 
     def close(self) -> None: ...
+
+class SampleLoop:
+    """Reads and transforms one batch's samples. `slowest` is the place of the slowest, but for the first `ignored`."""
+
+    place: int
+    slowest: int
+    slowest_seconds: float
+    transform_seconds: float
+
+    def __init__(self, ignored: int, /) -> None: ...
+    def run(
+        self,
+        keys: Iterable[Sample],
+        read: Callable[[Sample], Sample] | None,
+        transform: Callable[[Sample], Sample] | None,
+        samples: list[Sample],
+        progress: memoryview,
+        scope: object = None,
+        first: int = 0,
+        stride: int = 0,
+    ) -> None:
+        """Append `transform(read(key))` for each key, with `scope.word` at `first + place * stride`.
+
+        After an exception, `place` is the sample's that raised, and another call goes on with the next.
+        """
+
+def run_steps(steps: tuple[Callable[[Sample], Sample], ...], seconds: array[float], value: Sample) -> Sample:
+    """The value after each step in turn, whose time is added to its cell."""
 
 def address_of(array: np.ndarray, /) -> int: ...
 def collate_flat(

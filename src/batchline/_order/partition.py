@@ -12,6 +12,7 @@ class RankPartition:
     world_size: int = 1
     drop_last: bool = False
     even_steps: bool = True
+    pad_last: bool = False
 
     @property
     def width(self) -> int:
@@ -22,6 +23,11 @@ class RankPartition:
     def reach(self) -> int:
         """A run that starts at least this far from the epoch's end is whole and is not the last."""
         return 2 * self.width if self.drop_last else self.width + self.world_size
+
+    @property
+    def lends(self) -> bool:
+        """Whether the last run, if it has too few positions for all ranks, takes some from the one before."""
+        return self.even_steps and not self.drop_last and not self.pad_last and self.batch_size > 1
 
     def runs(self, start: int, total: int) -> int:
         """How many runs remain from `start`."""
@@ -38,7 +44,7 @@ class RankPartition:
         left = total - start - self.width
         if left <= 0:
             return total
-        if left < self.world_size and self.even_steps and not self.drop_last and self.batch_size > 1:
+        if left < self.world_size and self.lends:
             return total - self.world_size  # lends the last run what it needs for every rank to get one
         return start + self.width
 
@@ -55,7 +61,11 @@ class RankPartition:
 
     def repeats(self, start: int, total: int) -> int:
         """How many ranks repeat another's position in the run from `start`."""
-        return max(0, self.world_size - (total - start)) if self.even_steps else 0
+        return max(0, self.world_size - (total - start)) if self.even_steps and not self.pad_last else 0
+
+    def is_filler(self, start: int, total: int) -> bool:
+        """Whether this rank's share of the run from `start` repeats another's only to give its padding a shape."""
+        return self.pad_last and self.rank >= total - start
 
     def start_of(self, step: int, total: int) -> int:
         """Where a step starts in an uninterrupted epoch."""

@@ -33,10 +33,10 @@ class Task:
     """One step of one rank. Sample i has position `first + i * stride`; a stride of 0 means a batch sampler's batch.
 
     `seed` is the epoch's, `end` is where the state stands after the step, and column i of `replacements` has the
-    indices that may replace sample i.
+    indices that may replace sample i. The sample of a `filler` is only padding.
     """
 
-    __slots__ = ("end", "epoch", "first", "indices", "replacements", "seed", "stride")
+    __slots__ = ("end", "epoch", "filler", "first", "indices", "replacements", "seed", "stride")
 
     worker = None
     checkpoint: object = None
@@ -51,20 +51,32 @@ class Task:
         self.indices = indices
         self.end = end
         self.replacements = replacements
+        self.filler = False
 
     def __reduce__(self) -> tuple[object, ...]:
         indices = self.indices.tobytes() if type(self.indices) is np.ndarray else self.indices  # pickles faster
-        return _task, (self.epoch, self.seed, self.first, self.stride, indices, self.end, self.replacements)
+        return _task, (
+            self.epoch,
+            self.seed,
+            self.first,
+            self.stride,
+            indices,
+            self.end,
+            self.replacements,
+            self.filler,
+        )
 
     def __eq__(self, other: object) -> bool:
         return type(other) is Task and all(np.array_equal(getattr(self, n), getattr(other, n)) for n in Task.__slots__)
 
 
 def _task(
-    epoch: int, seed: int, first: int, stride: int, indices: Keys | bytes, end: int, others: Replacements
+    epoch: int, seed: int, first: int, stride: int, indices: Keys | bytes, end: int, others: Replacements, filler: bool
 ) -> Task:
     keys = np.frombuffer(indices, np.int64) if isinstance(indices, bytes) else indices
-    return Task(epoch, seed, first, stride, keys, end, others)
+    task = Task(epoch, seed, first, stride, keys, end, others)
+    task.filler = filler
+    return task
 
 
 class _RandomAccessOrder:
@@ -143,6 +155,8 @@ class Plan:
                     ends = range(end, end + 1)
                     warn_of_repeats(partition.repeats(position, known))
                 tasks = self._fetch(order, epoch, seed, share, ends) if share else []
+            if whole <= 0 and partition.is_filler(position, known):
+                (tasks := list(tasks))[0].filler = True
             yield from tasks
             if single:
                 return

@@ -9,9 +9,10 @@ from functools import partial
 from types import CoroutineType
 
 from batchline._context.running import Scope, running
+from batchline._context.timing import name_of
 from batchline._context.user_code import runs_user_code
 from batchline._formats.codecs import describe_sample
-from batchline._native.core import mix
+from batchline._native.core import mix, run_steps
 from batchline._stream.context import StreamContext
 from batchline._stream.event_loop import outcome
 from batchline._stream.node import Items, Node, Stage
@@ -26,6 +27,20 @@ def note(stage: str, number: int, item: Sample) -> str:
     return f"in {stage}(), at item {number} of the stream" + (f" ({describe_sample(item)})" if known else "")
 
 
+def _call(function: Callable[[Sample], Sample], item: Sample, context: StreamContext, scope: Scope | None) -> Sample:
+    if scope is None:
+        result = function(item)
+    else:
+        outer, running.scope = running.scope, scope
+        try:
+            result = function(item)
+        finally:
+            running.scope = outer
+    if type(result) is CoroutineType:  # from a lambda that calls a coroutine function
+        return outcome(context.runner.start(lambda: result, scope))
+    return result
+
+
 class MapStage(Stage):
     """`map`, or with `selects`, `select`. In a loader, `rng()` is keyed by the item, whatever the concurrency."""
 
@@ -38,6 +53,7 @@ class MapStage(Stage):
         self._is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
         super().__init__(before, runs_user_code(function), self._is_async)
         self._function, self._selects, self._concurrency, self._on_error = function, selects, concurrency, on_error
+        self._shown = f"the stage {self._name}({name_of(function)})"
         self.label = "select" if selects else ""
 
     def length_from(self, count: int, context: StreamContext) -> int | None:
@@ -45,6 +61,7 @@ class MapStage(Stage):
 
     def iterate(self, context: StreamContext) -> Items:
         key, errors = None, StageErrors(self._on_error, context)
+        call = partial(run_steps, (self._function,), context.counts.times.cells([self._shown]))
         if context.seed is not None:
             key = mix(
                 self.key(context, context.seed, _CALL),
@@ -52,14 +69,14 @@ class MapStage(Stage):
             )
         with self.items(context) as items:
             if self._concurrency > 1 or self._is_async:
-                yield from self._overlapped(items, context, key, errors)
+                yield from self._overlapped(call, items, context, key, errors)
                 return
             scope = None if key is None else Scope(context.epoch, key)
             for number, item in enumerate(items):
                 if scope is not None:
                     scope.word = number
                 try:
-                    result = self._call(item, context, scope)
+                    result = _call(call, item, context, scope)
                     if self._selects and not result:
                         continue
                 except Exception as error:
@@ -67,24 +84,18 @@ class MapStage(Stage):
                 else:
                     yield item if self._selects else result
 
-    def _call(self, item: Sample, context: StreamContext, scope: Scope | None) -> Sample:
-        if scope is None:
-            result = self._function(item)
-        else:
-            outer, running.scope = running.scope, scope
-            try:
-                result = self._function(item)
-            finally:
-                running.scope = outer
-        if type(result) is CoroutineType:  # from a lambda that calls a coroutine function
-            return outcome(context.runner.start(lambda: result, scope))
-        return result
-
-    def _overlapped(self, items: Items, context: StreamContext, key: int | None, errors: StageErrors) -> Items:
+    def _overlapped(
+        self,
+        call: Callable[[Sample], Sample],
+        items: Items,
+        context: StreamContext,
+        key: int | None,
+        errors: StageErrors,
+    ) -> Items:
         """Invariant: `pending` has the calls that were started and not yielded, in order; at most `concurrency`."""
         pending: deque[tuple[int, Sample, Future[Sample]]] = deque()
         with ExitStack() as stack:
-            start = self._starter(context, stack)
+            start = self._starter(call, context, stack)
             stack.callback(lambda: [future.cancel() for _, _, future in pending])
             numbered, failure = enumerate(items), None
             while True:
@@ -105,7 +116,9 @@ class MapStage(Stage):
             if failure is not None:
                 raise failure
 
-    def _starter(self, context: StreamContext, stack: ExitStack) -> Callable[[Sample, Scope | None], Future[Sample]]:
+    def _starter(
+        self, call: Callable[[Sample], Sample], context: StreamContext, stack: ExitStack
+    ) -> Callable[[Sample, Scope | None], Future[Sample]]:
         if self._is_async:
             return lambda item, scope: context.runner.start(partial(self._function, item), scope)
         from concurrent.futures import ThreadPoolExecutor
@@ -114,7 +127,7 @@ class MapStage(Stage):
             self._concurrency, "batchline-map", partial(setattr, running, "worker", running.worker)
         )
         stack.callback(pool.shutdown, wait=False)
-        return lambda item, scope: pool.submit(self._call, item, context, scope)
+        return lambda item, scope: pool.submit(_call, call, item, context, scope)
 
     def _finish(self, errors: StageErrors, number: int, item: Sample, future: Future[Sample]) -> list[Sample]:
         try:

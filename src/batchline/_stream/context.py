@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from batchline._context.ranks import detect
 from batchline._context.running import Scope, running
+from batchline._context.timing import StepTimes
 from batchline._native.core import mix, mix_each
 from batchline._stream.event_loop import EventLoopRunner
 
@@ -19,10 +20,11 @@ EmptyChecks: TypeAlias = dict[tuple[int, int], str | None]
 
 @dataclass(slots=True)
 class PassCounts:
-    """What all the stages of one pass count together, so that an endless stream notices that it reads nothing."""
+    """What all the stages of one pass count together."""
 
     repetitions: int = 0  # that an endless `repeat()` has begun
     skipped: int = 0
+    times: StepTimes = field(default_factory=StepTimes)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,33 +1,46 @@
 """The `transform` argument, which may be a list of steps or be given field by field, as one function."""
 
+from array import array
 from collections.abc import Callable, Mapping
 
 from batchline._collate.fieldwise import PerField, Spec, field_names, functions_in
 from batchline._collate.tree import rebuild
+from batchline._context.timing import StepTimes, name_of
+from batchline._native.core import run_steps
 from batchline._transforms.protocol import Transform, is_batch_transform, planning
 from batchline._types import Sample
 
 
-def as_transform(spec: Spec) -> Transform | None:
-    return _compile(spec, plan=False)
+def as_transform(spec: Spec, times: StepTimes | None = None) -> Transform | None:
+    """With `times`, the functions are timed there, unless there is only one."""
+    return _compile(spec, False, None if callable(spec) else times)
 
 
-def as_planner(spec: Spec) -> Transform | None:
+def as_planner(spec: Spec, times: StepTimes | None = None) -> Transform | None:
     """The transform with each `BatchTransform` that ends a field's chain left to the default collation, or `None` if
     `spec` has none.
     """
-    return _compile(spec, plan=True) if any(map(is_batch_transform, functions_in("transform", spec))) else None
+    if not any(map(is_batch_transform, functions_in("transform", spec))):
+        return None
+    return _compile(spec, True, None if callable(spec) else times)
 
 
-def _compile(spec: Spec, plan: bool) -> Transform | None:
+def _compile(spec: Spec, plan: bool, times: StepTimes | None) -> Transform | None:
     if spec is None:
         return None
-    if callable(spec):
+    if callable(spec) and times is None:
         return planning(spec) if plan else spec
-    if isinstance(spec, list):
-        steps = [_compile(step, plan and place == len(spec) - 1) for place, step in enumerate(spec)]
-        return _Steps([step for step in steps if step is not None])
-    return _FieldTransform(spec, lambda part: _compile(part, plan))
+    if not (callable(spec) or isinstance(spec, list)):
+        return _FieldTransform(spec, lambda part: _compile(part, plan, times))
+    steps: list[Transform] = []
+    names = []
+    for place, step in enumerate(chain := spec if isinstance(spec, list) else [spec]):
+        if (
+            function := _compile(step, plan and place == len(chain) - 1, None if callable(step) else times)
+        ) is not None:
+            steps.append(function)
+            names.append(f"its step {name_of(step)}" if callable(step) else "")
+    return _Steps(tuple(steps), (times or StepTimes()).cells(names))
 
 
 def _moves_at_random(function: Transform) -> bool:
@@ -35,13 +48,11 @@ def _moves_at_random(function: Transform) -> bool:
 
 
 class _Steps:
-    def __init__(self, steps: list[Transform]) -> None:
-        self._steps = steps
+    def __init__(self, steps: tuple[Transform, ...], seconds: "array[float]") -> None:
+        self._steps, self._seconds = steps, seconds
 
     def __call__(self, sample: Sample) -> Sample:
-        for step in self._steps:
-            sample = step(sample)
-        return sample
+        return run_steps(self._steps, self._seconds, sample)
 
 
 class _FieldTransform(PerField):

@@ -5,6 +5,7 @@ import gc
 import os
 import signal
 import sys
+import time
 from multiprocessing.connection import Connection
 
 from batchline._context.running import PLACE, SLOT, STOP, WorkerInfo, running
@@ -14,10 +15,12 @@ from batchline._workers.numa import Binding
 from batchline._workers.pickling import PickledJob
 from batchline._workers.protocol import Job, ResultT, TaskT
 from batchline._workers.slots import SlotFile, shared_progress_cells
-from batchline._workers.transport import HELD_RESULT, MESSAGE, RELEASED, RESULT, SHUTDOWN, SlotWriter, send
+from batchline._workers.transport import HELD_RESULT, MESSAGE, RELEASED, RESULT, SHUTDOWN, SlotWriter
 
 # What a worker's SLOT cell holds when it is not a slot.
 BOOTING, STARTING, IDLE = -2, -1, 0
+# Waking the consumer costs as much as a cheap batch, so such batches are answered in groups of about this long.
+GROUP_MICROSECONDS = 8000
 
 
 def serve(
@@ -45,20 +48,30 @@ def serve(
     writer = SlotWriter(file)
     fd = connection.fileno()
     progress[SLOT] = IDLE
-    with contextlib.suppress(ConnectionError), open(fd, "rb", closefd=False) as messages:
-        while len(message := messages.read(MESSAGE.size)) == MESSAGE.size:
-            kind, slot, _, size = MESSAGE.unpack(message)
+    unread, answers, done, since = b"", bytearray(), 0, 0
+    with contextlib.suppress(ConnectionError):
+        while len(unread) >= MESSAGE.size or (data := os.read(fd, 1 << 16)):
+            if len(unread) < MESSAGE.size:
+                unread += data
+                continue
+            kind, slot, _, size, group = MESSAGE.unpack_from(unread)
+            unread = unread[MESSAGE.size :]
             if kind == SHUTDOWN or progress[STOP]:
                 break
-            progress[PLACE], progress[SLOT] = -1, slot
+            progress[PLACE], progress[SLOT], started = -1, slot, time.monotonic_ns()
             writer.begin(slot)
             start, stop = executor.answer(_request(file, slot, size), writer.write, writer.allocate)
             held, released = writer.end()
-            _flush()  # a worker may be killed, and its buffers with it
-            progress[SLOT] = IDLE
-            send(fd, HELD_RESULT if held else RESULT, slot, start, stop)
+            progress[SLOT], now = IDLE, time.monotonic_ns()
+            answers += MESSAGE.pack(HELD_RESULT if held else RESULT, slot, start, stop, (now - started) // 1000)
             for slot in released:
-                send(fd, RELEASED, slot)
+                answers += MESSAGE.pack(RELEASED, slot, 0, 0, 0)
+            done, since = done + 1, since or started
+            if done >= group or len(unread) < MESSAGE.size or now - since > 2000 * GROUP_MICROSECONDS:
+                _flush()  # a worker may be killed, and its buffers with it
+                while answers:
+                    del answers[: os.write(fd, answers)]
+                done = since = 0
 
 
 def _detach(consumer: int) -> None:

@@ -11,6 +11,7 @@ from batchline._workers.protocol import PendingTask, ResultT, TaskGathering, Tas
 
 class GatherPool(Generic[TaskT, ResultT]):
     restarts = 0
+    group = 1
 
     def __init__(self, config: WorkerConfig, gathering: TaskGathering[TaskT, ResultT]) -> None:
         self._before, self._after = gathering
@@ -27,7 +28,7 @@ class GatherPool(Generic[TaskT, ResultT]):
 
     def collect(self, timeout: float | None) -> None:
         pending = self._pending.popleft()
-        pending.finish(self._after(pending.task, self._threads.take()))
+        pending.finish(self._after(pending.task, *self._threads.take()))
 
     def busy(self) -> Sequence[tuple[int, TaskT, int]]:
         return ()

@@ -5,6 +5,7 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Protocol, cast
 
 from batchline._workers.failure import Failure
@@ -40,9 +41,11 @@ class _PoolHandle:
 
     def open(self, config: WorkerConfig, job: Job[TaskT, ResultT]) -> PrefetchQueue[TaskT, ResultT]:
         if self.queue is None or self._started_for != (config, job):
+            restarts = 0 if self.queue is None else self.queue.take_restarts()
             self.shutdown()
             with naming_ulimits(f"starting {config.count} workers"):
                 pool = self._pool(config, job)
+            pool.restarts = restarts
             self.queue, self._started_for = PrefetchQueue(pool, config, job), (config, job)
             # Anew each time, to run before multiprocessing's own handler, which waits for workers without a limit.
             atexit.unregister(_shutdown_all)
@@ -66,7 +69,9 @@ class _PoolHandle:
         from batchline._workers.processes import ProcessPool
         from batchline._workers.slots import Slots
 
-        self._slots = self._slots or Slots(most_idle=config.depth + config.count + 2)
+        idle = config.depth + config.count + 2
+        self._slots = self._slots or Slots(idle)
+        self._slots.keep_idle(idle)
         return ProcessPool(config, job, self._slots)
 
     def shutdown(self) -> None:
@@ -116,12 +121,42 @@ class WorkerLease:
     def __init__(self, manager: WorkerManager, config: WorkerConfig) -> None:
         self.config, self._manager = config, manager
         self._handle: _PoolHandle | None = None
+        self.wanted = config.count  # under adaptive workers, the count to change to
         self._interrupted = False
 
     def run(
         self, job: Job[TaskT, ResultT], tasks: Iterable[TaskT], following: Iterable[TaskT] = ()
     ) -> Iterator[tuple[TaskT, ResultT | Failure]]:
         """Each task with what the job returned for it, or with a `Failure`. See `PrefetchQueue.run` for `following`."""
+        return (self._adaptive if self.config.adaptive else self._fixed)(job, tasks, following)
+
+    def _adaptive(
+        self, job: Job[TaskT, ResultT], tasks: Iterable[TaskT], following: Iterable[TaskT]
+    ) -> Iterator[tuple[TaskT, ResultT | Failure]]:
+        """When another count is wanted, the workers finish what they have, and new ones take the rest."""
+        left, ended = iter(tasks), False
+
+        def while_wanted() -> Iterator[TaskT]:
+            nonlocal ended
+            while self.wanted == self.config.count:
+                try:
+                    yield next(left)
+                except StopIteration:
+                    ended = True
+                    return
+
+        def after_the_end() -> Iterator[TaskT]:
+            yield from following if ended else ()
+
+        while not ended:
+            self.config = replace(self.config, count=self.wanted)
+            if self._handle is not None and not self.wanted:
+                self._handle.shutdown()
+            yield from self._fixed(job, while_wanted(), after_the_end())
+
+    def _fixed(
+        self, job: Job[TaskT, ResultT], tasks: Iterable[TaskT], following: Iterable[TaskT]
+    ) -> Iterator[tuple[TaskT, ResultT | Failure]]:
         if not self.config.count:
             return _inline(job, tasks)
         if self._handle is None:

@@ -11,7 +11,7 @@ from batchline._workers.protocol import Interrupted, Job, PendingTask, Pool, Res
 
 
 class PrefetchQueue(Generic[TaskT, ResultT]):
-    """Invariant: at most `config.depth` tasks are wanted, and `_open` then `_early` hold them in order."""
+    """Invariant: at most `config.depth` groups of tasks are wanted, and `_open` then `_early` hold them in order."""
 
     def __init__(self, pool: Pool[TaskT, ResultT], config: WorkerConfig, job: Job[TaskT, ResultT]) -> None:
         self._pool, self._config, self._job = pool, config, job
@@ -29,10 +29,11 @@ class PrefetchQueue(Generic[TaskT, ResultT]):
         current: Iterator[TaskT] | None = iter(tasks)
         later = iter(following)
         broken: list[Exception] = []
+        depth = self._config.depth
 
         def fill() -> None:
             nonlocal current, later
-            while len(self._open) + len(self._early) < self._config.depth:
+            while len(self._open) + len(self._early) < depth * self._pool.group:
                 try:
                     task = next(later if current is None else current)
                 except StopIteration:
@@ -51,7 +52,7 @@ class PrefetchQueue(Generic[TaskT, ResultT]):
             fill()
             self._drop(guesses)
             while self._open:
-                pending = self._wait()
+                pending = self._open.popleft() if self._open[0].done and not self._interrupted else self._wait()
                 fill()
                 yield pending.task, pending.result
                 del pending  # the consumer alone decides how long a batch lives

@@ -17,7 +17,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Generic, cast
 
 from batchline._context.running import HEARTBEAT, PLACE, SLOT, STOP, WorkerInfo
-from batchline._workers.child import BOOTING, STARTING, serve
+from batchline._workers.child import BOOTING, GROUP_MICROSECONDS, STARTING, serve
 from batchline._workers.libraries import thread_pools
 from batchline._workers.limits import ulimits
 from batchline._workers.numa import Binding, bindings
@@ -32,6 +32,9 @@ if TYPE_CHECKING:
 
 # With no more than this sent to a worker, its socket never fills, so sending never blocks.
 _MOST_SENT = 64
+# The size of a group is chosen anew after this many results. It has at most so many bytes, and makes each worker's
+# queue at most so deep.
+_RESULTS_PER_CHOICE, _GROUP_BYTES, _DEEPEST = 32, 4 << 20, 32
 # A worker that is told to end finishes its sample, which may hold a lock or be writing a file. The consumer waits
 # only a moment for that, and leaves the rest of the wait to a thread.
 _MOMENT_SECONDS, _GRACE_SECONDS = 0.2, 5.0
@@ -120,6 +123,7 @@ class ProcessPool(RestartingPool[TaskT, ResultT]):
         self._context = cast("DefaultContext", multiprocessing.get_context(given) if isinstance(given, str) else given)
         self._bindings = bindings(config.numa, config.count)
         self._next_worker = 0
+        self._measured: list[tuple[int, int]] = []  # each result's microseconds and bytes, since the group was chosen
         self._children: dict[int, _Child[TaskT, ResultT]] = {}
         self._watch = select.poll()
         self._watched: dict[int, int] = {}
@@ -168,7 +172,7 @@ class ProcessPool(RestartingPool[TaskT, ResultT]):
                 while written < len(task.request):
                     written += os.pwrite(file.fd, task.request[written:], slot * file.stride + written)
                 with contextlib.suppress(ConnectionError):  # `collect` will find it dead
-                    send(child.fd, TASK, slot, 0, written)
+                    send(child.fd, TASK, slot, 0, written, self.group)
 
     def collect(self, timeout: float | None) -> None:
         dead = []
@@ -191,7 +195,7 @@ class ProcessPool(RestartingPool[TaskT, ResultT]):
             return False
         child.unread += data
         while len(child.unread) >= MESSAGE.size:
-            kind, slot, start, stop = MESSAGE.unpack_from(child.unread)
+            kind, slot, start, stop, microseconds = MESSAGE.unpack_from(child.unread)
             child.unread = child.unread[MESSAGE.size :]
             if kind == RELEASED:
                 child.held.remove(slot)
@@ -200,8 +204,20 @@ class ProcessPool(RestartingPool[TaskT, ResultT]):
             if held := kind == HELD_RESULT:
                 child.held.add(slot)
             self._finish(number, child.sent.pop(slot), partial(read, self._slots, slot, start, stop, held))
+            if self._config.groups:
+                self._measured.append((microseconds, stop))
+        if len(self._measured) >= _RESULTS_PER_CHOICE:
+            self._choose_group()
         self._send(number)
         return bool(data)
+
+    def _choose_group(self) -> None:
+        microseconds, sizes = zip(*self._measured, strict=True)
+        self._measured.clear()
+        fit = min(GROUP_MICROSECONDS // (sorted(microseconds)[len(sizes) // 2] + 1), _GROUP_BYTES // max(sizes))
+        group = max(1, min(_DEEPEST // self._config.prefetch_factor, fit))
+        if self._slots.keep_idle(self._config.depth * group + self._config.count + 2):
+            self.group = group
 
     def _replace(self, number: int) -> None:
         child = self._children.pop(number)

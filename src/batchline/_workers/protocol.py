@@ -31,9 +31,9 @@ ResultT = TypeVar("ResultT")
 TaskT_contra = TypeVar("TaskT_contra", bound=WorkerTask, contravariant=True)
 ResultT_co = TypeVar("ResultT_co", covariant=True)
 
-# Gives a task's gather and its rows; and makes the task's result from what was gathered.
+# Gives a task's gather and its rows; and makes the task's result from what was gathered, and in what time.
 TaskGathering: TypeAlias = tuple[
-    Callable[[TaskT], tuple[Gather, ArrayLike]], Callable[[TaskT, tuple[np.ndarray, ...]], ResultT]
+    Callable[[TaskT], tuple[Gather, ArrayLike]], Callable[[TaskT, tuple[np.ndarray, ...], float], ResultT]
 ]
 
 
@@ -75,6 +75,8 @@ class WorkerConfig:
     rank: int = 0
     world_size: int = 1
     in_order: bool = True
+    adaptive: bool = False  # whether `count` changes as the loader runs
+    groups: bool = False  # whether a pool may have cheap tasks done, and answered, several at a time
 
     @property
     def depth(self) -> int:
@@ -108,6 +110,7 @@ class Pool(Protocol[TaskT, ResultT]):
     """Running workers. One thread at a time drives a pool; only `wake` may come from another."""
 
     restarts: int
+    group: int  # how many tasks a worker does before it answers. The queue is that many times as deep.
 
     def submit(self, pending: PendingTask[TaskT, ResultT]) -> None:
         """Queue a task, without blocking."""

@@ -45,7 +45,7 @@ class RestartingPool(Generic[TaskT, ResultT]):
     _start_advice: str
 
     def __init__(self, config: WorkerConfig, job: Job[TaskT, ResultT]) -> None:
-        self.restarts = 0
+        self.restarts, self.group = 0, 1
         self._config, self._job = config, job
         self._failed_starts = [0] * config.count
         self._last_restart = 0.0

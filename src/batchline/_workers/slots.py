@@ -134,6 +134,12 @@ class Slots:
         """Whether the consumer keeps so many batches that further ones should be copied out."""
         return self._count - len(self._empty) - len(self._idle) > self._most
 
+    def keep_idle(self, count: int) -> bool:
+        """Keep the pages of this many slots that no batch uses, if a `ulimit` leaves room for that."""
+        if fits := 2 * count <= self._most:
+            self._most_idle = self.released.room = count
+        return fits
+
     def take_line(self) -> int:
         """For a new worker's progress: not that of one which may still be ending."""
         self._lines += 1

@@ -20,6 +20,7 @@ _GRACE_SECONDS = 0.05
 
 class ThreadPool(Generic[TaskT, ResultT]):
     restarts = 0
+    group = 1
 
     def __init__(self, config: WorkerConfig, job: Job[TaskT, ResultT]) -> None:
         self._job = job

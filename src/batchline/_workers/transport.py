@@ -16,8 +16,9 @@ from batchline._workers.failure import Failure
 from batchline._workers.pickling import INLINE_BELOW, Pickler, Reduced, short_dtype
 from batchline._workers.slots import SlotFile, Slots, slot_view
 
-# The socket carries only these: a kind, a slot, and the start and stop of a pickle in that slot.
-MESSAGE = struct.Struct("4q")
+# The socket carries only these: a kind, a slot, the start and stop of a pickle in that slot, and a number. In a task
+# that is how many the worker may do before it answers, and in a result the microseconds that it took.
+MESSAGE = struct.Struct("5q")
 TASK, SHUTDOWN, RESULT, HELD_RESULT, RELEASED = range(5)
 
 _MOST_MAPPED = 64
@@ -27,8 +28,8 @@ _ROOM_FOR_AN_ERROR = 16 << 10
 _SMALL_PART = 16
 
 
-def send(fd: int, kind: int, slot: int = 0, start: int = 0, stop: int = 0) -> None:
-    os.write(fd, MESSAGE.pack(kind, slot, start, stop))
+def send(fd: int, kind: int, slot: int = 0, start: int = 0, stop: int = 0, number: int = 0) -> None:
+    os.write(fd, MESSAGE.pack(kind, slot, start, stop, number))
 
 
 class SlotWriter(Pickler):

@@ -14,11 +14,14 @@ from batchline._context.user_code import length_of
 from batchline._errors import StateError, integer
 from batchline._loader.options import flag
 from batchline._loader.position import EpochTracker, Position
+from batchline._loader.producer import INDEXED, MANY_READERS
 from batchline._loader.state import SavedState, check_order, parse
+from batchline._loader.stats import Meter, Stats
 from batchline._native.core import free_idle_memory
 from batchline._order.adapter import chain_name
 from batchline._types import Batch, StateDict
 from batchline._workers.manager import WorkerManager
+from batchline._workers.protocol import WorkerConfig
 from batchline.torch._checkpoint import Snapshot, TorchCheckpoint, checksum, epoch_sampler, generators_of, sampler_epoch
 from batchline.torch._iterator import TorchIterator
 from batchline.torch._job import FetchRequest
@@ -37,6 +40,7 @@ class TorchCompat:
     def __init__(self, own_sampler: bool) -> None:
         self._own_sampler = own_sampler
         self._tracker, self._manager, self._iterators = EpochTracker(0), WorkerManager(), _Iterators()
+        self._meter = Meter()
         self._base_seed: int | None = None  # what persistent workers began with
         self._sampler_epoch: int | None = None  # as last seen
 
@@ -85,7 +89,9 @@ class TorchCompat:
         if iterator is None:
             if loader.num_workers:
                 loader.check_worker_number_rationality()
-            self._iterators.add(iterator := TorchIterator(loader, checkpoint.base_seed, self._tracker, self._manager))
+            self._iterators.add(
+                iterator := TorchIterator(loader, checkpoint.base_seed, self._tracker, self._manager, self._meter)
+            )
         iterator.begin(loader, checkpoint)
         if loader.persistent_workers and loader.num_workers:
             loader._iterator, self._base_seed = iterator, iterator._base_seed
@@ -130,6 +136,16 @@ class TorchCompat:
         if complete and not self._own_sampler and self._sampler_epoch is None:
             # Nobody can tell us through this sampler that the next epoch has begun, as Lightning would.
             self.set_epoch(state.position.epoch + 1)
+
+    def stats(self, loader: DataLoader) -> Stats:
+        from batchline._loader.verdict import report
+
+        for iterator in list(self._iterators):
+            iterator.count_restarts()
+        config = self._meter.config or WorkerConfig(loader.num_workers, "processes")
+        return report(
+            self._meter, config, MANY_READERS if isinstance(loader.dataset, IterableDataset) else INDEXED, False
+        )
 
     def close(self, loader: DataLoader) -> None:
         for iterator in list(self._iterators):

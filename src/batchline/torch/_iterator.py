@@ -19,6 +19,7 @@ from batchline._loader.iterator import EpochIterator, LoaderContext
 from batchline._loader.options import Placement
 from batchline._loader.position import EpochTracker, Position
 from batchline._loader.staging import Staging
+from batchline._loader.stats import Meter
 from batchline._types import Batch, Sample
 from batchline._workers.failure import Failure
 from batchline._workers.manager import WorkerManager
@@ -41,7 +42,7 @@ class TorchIterator(_BaseDataLoaderIter):
     _before_first: Callable[[], None] | None = None
 
     def __init__(
-        self, loader: DataLoader, base_seed: int | None, tracker: EpochTracker, manager: WorkerManager
+        self, loader: DataLoader, base_seed: int | None, tracker: EpochTracker, manager: WorkerManager, meter: Meter
     ) -> None:
         # A resumed pass of persistent workers was not their first, so it drew nothing here.
         untouched = None if base_seed is None else Snapshot.take(loader)
@@ -53,7 +54,7 @@ class TorchIterator(_BaseDataLoaderIter):
             raise AssertionError("a DataLoader without workers requires timeout == 0")
         if self._num_workers and loader.prefetch_factor is not None and loader.prefetch_factor <= 0:
             raise AssertionError("prefetch_factor must be greater than 0")
-        self._tracker, self._manager, self._repetition = tracker, manager, 0
+        self._tracker, self._manager, self._meter, self._repetition = tracker, manager, meter, 0
 
     def _set_up(self, loader: DataLoader) -> LoaderContext:
         iterable, count = self._dataset_kind == _DatasetKind.Iterable, self._num_workers
@@ -83,7 +84,7 @@ class TorchIterator(_BaseDataLoaderIter):
             config = replace(config, count=0, timeout=None)
         staging = None if pin is None else partial(_Pinning, pin, config.count > 0)
         ranks = Placement(True, self._rank, self._world_size)
-        return LoaderContext(self._tracker, ranks, config, staging, manager=self._manager)
+        return LoaderContext(self._tracker, ranks, config, staging, manager=self._manager, meter=self._meter)
 
     def begin(self, loader: DataLoader, checkpoint: TorchCheckpoint) -> None:
         """Begin the tracker's next pass. Persistent workers keep this iterator for all of theirs."""
@@ -149,6 +150,10 @@ class TorchIterator(_BaseDataLoaderIter):
         if type(batch) is NoBatch:
             raise StopIteration
         return batch
+
+    def count_restarts(self) -> None:
+        if self._epoch is not None:
+            self._epoch.count_restarts()
 
     def _shutdown_workers(self) -> None:
         """PyTorch's name for this, which scripts use."""

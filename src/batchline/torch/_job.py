@@ -5,6 +5,8 @@ import enum
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from time import perf_counter
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -13,6 +15,7 @@ from torch.utils.data._utils.worker import _generate_state
 from torch.utils.data.graph_settings import apply_random_seed
 
 from batchline._context.running import PLACE, STOP, WorkerInfo, heartbeat, running
+from batchline._context.timing import SLOW_SECONDS, Detail, Probe, Timing
 from batchline._loader.position import Position
 from batchline._native.core import mix, swap_allocator
 from batchline._types import Batch, Sample
@@ -48,6 +51,9 @@ class NoBatch(enum.Enum):
     LOST = enum.auto()  # this worker replaces one whose place in its stream cannot be found again
 
 
+Fetched: TypeAlias = tuple[Batch, Timing] | NoBatch
+
+
 @dataclass(eq=False)
 class FetchJob:
     """Workers copy the job as they start. With a `salt` they draw other random numbers than the `base_seed` gives."""
@@ -62,7 +68,7 @@ class FetchJob:
     salt: int | None = None
     pass_seed: int | None = None  # a DataPipe's
     _fetcher: MapFetcher | StreamFetcher | None = field(default=None, init=False)
-    fetch: Callable[[Sample], Batch] = field(init=False)
+    _probe: Probe = field(default_factory=Probe, init=False)
     _repetition: int = field(default=-1, init=False)
     _turn: int = field(default=0, init=False)
     gathering = None
@@ -97,15 +103,29 @@ class FetchJob:
             self._fetcher = StreamFetcher(self.dataset, self.batched, self.collate_fn, self.drop_last)
         else:
             self._fetcher = MapFetcher(self.dataset, self.batched, self.collate_fn, rows)
-        self.fetch = self._fetcher.fetch
+
+    def fetch(self, request: FetchRequest) -> tuple[Batch, Timing]:
+        fetcher, probe = self._fetcher, self._probe
+        assert fetcher is not None
+        begun = probe.begin() if (started := perf_counter()) >= probe.due else None
+        batch = fetcher.fetch(request.indices)
+        read, details = perf_counter() - started - fetcher.collate_seconds, () if begun is None else (probe.end(begun),)
+        if read > SLOW_SECONDS and (loop := fetcher.loop) is not None and loop.slowest_seconds > SLOW_SECONDS:
+            return batch, (
+                read,
+                0.0,
+                fetcher.collate_seconds,
+                (*details, Detail((loop.slowest_seconds, self.describe(request, loop.slowest)))),
+            )
+        return batch, (read, 0.0, fetcher.collate_seconds, details)
 
     def _seed_pipe(self, seed: int | None) -> None:
         if isinstance(self.dataset, IterDataPipe):
             self.dataset = apply_random_seed(self.dataset, torch.Generator().manual_seed(seed))
 
-    def __call__(self, task: FetchRequest) -> Batch:
+    def __call__(self, task: FetchRequest) -> Fetched:
         try:
-            return self._next(task) if self.iterable else self.fetch(task.indices)
+            return self._next(task) if self.iterable else self.fetch(task)
         except StopIteration:
             return NoBatch.STOPPED
         except Exception as error:
@@ -114,7 +134,7 @@ class FetchJob:
             error.add_note(f"{caught}, while loading {self.describe(task, running.progress[PLACE])}")
             raise
 
-    def _next(self, request: FetchRequest) -> Batch:
+    def _next(self, request: FetchRequest) -> Fetched:
         if request.repetition != self._repetition:
             if request.repetition and self._repetition < 0:
                 return NoBatch.LOST
@@ -128,7 +148,7 @@ class FetchJob:
             self.skip(request.indices, request.turn - self._turn)
         self._turn = request.turn + 1
         try:
-            return self.fetch(request.indices)
+            return self.fetch(request)
         except StopIteration:
             self._fetcher = None
             raise
@@ -141,7 +161,7 @@ class FetchJob:
                 if running.progress[STOP]:
                     raise SystemExit
                 with contextlib.suppress(Exception):
-                    self.fetch(indices)
+                    self.fetch(FetchRequest(None, 0, indices))
                 heartbeat()
                 if isinstance(self._fetcher, StreamFetcher) and self._fetcher.ended:
                     break

@@ -8,6 +8,7 @@ import torch.utils.data
 from batchline._errors import integer
 from batchline._loader.lightning import callers, follow_lightning
 from batchline._loader.options import StartMethod
+from batchline._loader.stats import Stats
 from batchline._types import Batch, Sample, StateDict
 from batchline.torch._checkpoint import epoch_sampler
 from batchline.torch._compat import TorchCompat
@@ -72,8 +73,8 @@ class DataLoader(torch.utils.data.DataLoader[Item]):
             prefetch_factor=prefetch_factor,
             persistent_workers=persistent_workers,
             pin_memory_device=pin_memory_device,
-            in_order=in_order,
         )
+        self.in_order = in_order
         own_sampler = sampler is None and batch_sampler is None
         self._epochs = TorchCompat(own_sampler) if seed is None else SeededEpochs(own_sampler)
         if seed is not None:
@@ -127,6 +128,16 @@ class DataLoader(torch.utils.data.DataLoader[Item]):
         loader = self if self._rebuilt is None else self._rebuilt
         loader._epochs.load(loader, state)
         loader._just_loaded = dict(state)
+
+    def stats(self) -> Stats:
+        """Counts and timings so far. Printed, they say whether the loader holds the training back, and what to try."""
+        return self._epochs.stats(self) if self._rebuilt is None else self._rebuilt.stats()
+
+    def __repr__(self) -> str:
+        stats = self._epochs.stats(self)
+        workers = f"{stats.workers}" + f", backend={stats.backend!r}" * bool(stats.workers)
+        name, data = type(self).__name__, type(self.dataset).__name__
+        return f"<{name} of {data}, batch_size={self.batch_size}, workers={workers}>"
 
     def close(self) -> None:
         """End all workers, and free the memory that waits for the next pass. That pass starts new ones."""

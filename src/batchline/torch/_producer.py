@@ -1,29 +1,35 @@
 """The producer for a pass in PyTorch's order: in the consumer's thread, or through workers as PyTorch uses them."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice, starmap
 from typing import TypeAlias
 
+import numpy as np
+
 from batchline._context.running import PLACE, running
+from batchline._context.timing import UNTIMED
 from batchline._errors import WorkerError
 from batchline._loader.position import IteratorState
 from batchline._loader.producer import BatchProducer, EpochLength, Loop, Result
 from batchline._native.core import mix
 from batchline._order.round_robin import RoundRobin
-from batchline._types import Batch, Sample
+from batchline._types import Sample
 from batchline._workers.failure import Failure
 from batchline._workers.manager import WorkerLease
 from batchline._workers.protocol import WorkerConfig
 from batchline.torch._checkpoint import TorchCheckpoint
-from batchline.torch._job import FetchJob, FetchRequest, NoBatch
+from batchline.torch._job import Fetched, FetchJob, FetchRequest, NoBatch
 
 # Batches of indices, each with its number in the epoch.
 Numbered: TypeAlias = Iterator[tuple[int, Sample]]
 
-_UNCOUNTED = (None,)  # in place of a batch's indices, which PyTorch lets be anything
+
+def _counted(indices: Sample, batched: bool) -> Sized:
+    """Something as long as the batch, and never empty. PyTorch lets a batch's indices be anything."""
+    return indices if batched and isinstance(indices, list | np.ndarray) and len(indices) else (None,)
 
 
 class TorchProducer(BatchProducer):
@@ -80,14 +86,14 @@ class TorchProducer(BatchProducer):
         request = FetchRequest(None, self._last.end if job.iterable else turn, indices)
         running.progress[PLACE] = -1
         try:
-            batch = job.fetch(indices)
+            batch, timing = job.fetch(request)
         except StopIteration:
             raise
         except Exception as error:
             error.add_note(f"while loading {job.describe(request, running.progress[PLACE])}")
-            batch = Failure(error)
+            batch, timing = Failure(error), UNTIMED
         self._follow(request)
-        return request, (batch, _UNCOUNTED, ())
+        return request, (batch, _counted(indices, job.batched), (), timing)
 
     def _request(self) -> FetchRequest | None:
         """The next one, for the worker that PyTorch would give it to."""
@@ -103,21 +109,22 @@ class TorchProducer(BatchProducer):
         self._open[request] = None
         return request
 
-    def _answer(self, epoch: int, request: FetchRequest, batch: Batch) -> Result | None:
-        if batch is NoBatch.LOST:
+    def _answer(self, epoch: int, request: FetchRequest, fetched: Fetched | Failure) -> Result | None:
+        if fetched is NoBatch.LOST:
             raise WorkerError(
                 f"DataLoader worker {request.worker} exited unexpectedly, and a new one cannot find its place in "
                 "the IterableDataset, because a persistent worker carries its random numbers over from earlier "
                 "epochs. With seed=, or without persistent_workers, it could"
             )
         del self._open[request]
-        if batch is NoBatch.STOPPED and self._job.iterable:
+        if fetched is NoBatch.STOPPED and self._job.iterable:
             self._turns.end(request.worker or 0)
             return None
         self._answered.append(request)
         self._follow(request)
         self._salt(epoch)
-        return request, (batch, _UNCOUNTED, ())
+        batch, timing = fetched if isinstance(fetched, tuple) else (fetched, UNTIMED)
+        return request, (batch, _counted(request.indices, self._job.batched), (), timing)
 
     def _salt(self, epoch: int) -> None:
         """For a worker that replaces a dead one. That of an `IterableDataset` needs the same seed, to catch up."""

@@ -1,6 +1,7 @@
 """The drop-in with `seed=`: `batchline.DataLoader`, behind PyTorch's arguments and rules of collation."""
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from operator import attrgetter
 
@@ -11,6 +12,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 from batchline._errors import StateError, integer
 from batchline._loader.loader import DataLoader
 from batchline._loader.state import parse
+from batchline._loader.stats import Stats
 from batchline._sources.adapt import as_dataset
 from batchline._sources.dataset import BuiltinDataset
 from batchline._types import Batch, Sample, StateDict
@@ -67,6 +69,7 @@ class SeededEpochs:
             return old
         inner = _inner_loader(loader, self._own_sampler)
         if old is not None:
+            inner._context = replace(inner._context, meter=old._context.meter)
             seed, epoch, offset, _ = old._tracker.upcoming
             inner.load_state_dict({**old.state_dict(), "seed": seed, "epoch": epoch, "position": offset})
         elif self._chosen is not None:
@@ -110,6 +113,9 @@ class SeededEpochs:
         elif not self._own_sampler and _is_complete(inner):
             # Nobody can tell us through this sampler that the next epoch has begun, as Lightning would.
             inner.set_epoch(inner.epoch + 1)
+
+    def stats(self, loader: TorchLoader) -> Stats:
+        return (self._inner or self._current(loader))._stats(may_adapt=False)
 
     def close(self, loader: TorchLoader) -> None:
         if self._inner is not None:

@@ -133,12 +133,12 @@ class TrainerMixin(_Base):
         if (transform := as_transform(cast(Spec, self._loader_options.get("transform")))) is not None:
             samples = as_dataset(dataset)
             dataset = (_Transformed if is_indexed(samples) else _TransformedStream)(samples, transform)
-        collator: Transform = self.data_collator  # Accelerate splits only tensors over the ranks
-        self.data_collator: Transform = as_transform([collator, partial(map_leaves, to_tensor)]) or collator
-        try:
-            return super()._get_dataloader(dataset, description, *rest, **options)
-        finally:
-            self.data_collator = collator
+        return super()._get_dataloader(dataset, description, *rest, **options)
+
+    def _get_collator_with_removed_columns(self, collator: Transform, description: str | None = None) -> object:
+        if description != "Training":  # Accelerate splits only tensors over the ranks
+            collator = as_transform([collator, partial(map_leaves, to_tensor)]) or collator
+        return super()._get_collator_with_removed_columns(collator, description)
 
     def _prepare_input(self, data: Batch) -> Batch:
         return super()._prepare_input(to_tensor(data))  # so that one collator also serves Trainer's evaluation

@@ -24,6 +24,16 @@ def stream_producer(
     spec = StreamSpec(dataset, batching, ranks, seeded)
     if processing.on_error == "replace":
         raise ValueError("on_error='replace' needs indices to choose a replacement by, so a stream takes only 'skip'")
+    if batching.pad_last and (spec.node.by_node or (spec.splits_by_worker and workers.count)):
+        raise ValueError(
+            "pad_last=True needs the loader to split the stream, and this one splits itself by rank or worker. "
+            "Leave out split_by_node() and split_by_worker(), or wrap an IterableDataset in batchline.Stream"
+        )
+    if workers.adaptive and spec.splits_by_worker:
+        raise ValueError(
+            "num_workers='adaptive' would change the batches of a stream that splits itself by worker: "
+            "give a count, or 'auto'"
+        )
     if not (spec.splits_by_worker and workers.count):
         return StreamProducer(spec, StreamJob(None, processing, seeded, init))
     if is_torch_stream(dataset) and not seeded and workers.count != 1:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from batchline._errors import StateError
 from batchline._loader.position import IteratorState, Position
-from batchline._loader.producer import EpochLength, Loop, Result, SavingProducer
+from batchline._loader.producer import ONE_READER, EpochLength, Loop, Result, SavingProducer
 from batchline._loader.state import SavedState
 from batchline._loader.stream.job import StreamJob
 from batchline._loader.stream.reader import OwnState, StreamReader
@@ -21,6 +21,8 @@ class StreamProducer(SavingProducer):
 
     Invariant: a session is closed, or else in `_sessions` under a pass that goes on, or in `_peeked`.
     """
+
+    reading = ONE_READER
 
     def __init__(self, spec: StreamSpec, job: StreamJob) -> None:
         self._spec, self._job, self.runs_user_code = spec, job, job.processing.user_code

@@ -12,7 +12,7 @@ from batchline._context.running import WorkerInfo, heartbeat
 from batchline._errors import EmptyError, StateError, integer
 from batchline._loader.options import settled
 from batchline._loader.position import IteratorState, Position
-from batchline._loader.producer import EpochLength, Loaded, Loop, Result, SavingProducer
+from batchline._loader.producer import MANY_READERS, EpochLength, Loaded, Loop, Result, SavingProducer
 from batchline._loader.state import SavedState
 from batchline._loader.stream.job import StreamJob
 from batchline._loader.stream.reader import OwnState, RawBatch, Share, StreamReader
@@ -132,6 +132,7 @@ class WorkerStreamProducer(SavingProducer):
     Any other stream is replayed.
     """
 
+    reading = MANY_READERS
     runs_user_code = True  # even our own stages are Python, which only processes run side by side
 
     def __init__(self, spec: StreamSpec, job: ReadingJob, workers: WorkerConfig) -> None:

@@ -7,7 +7,7 @@ from batchline._collate.tree import copied
 from batchline._context.running import running
 from batchline._formats.codecs import describe_sample
 from batchline._loader.assembly import Readers
-from batchline._loader.job import BatchJob, WorkerInit
+from batchline._loader.job import BatchJob, WorkerInit, plus
 from batchline._loader.processing import Processing
 from batchline._loader.producer import Loaded
 from batchline._loader.stream.reader import RawBatch
@@ -24,11 +24,12 @@ class StreamJob(BatchJob):
 
     def __call__(self, raw: RawBatch) -> Loaded:
         if not (samples := raw.samples):
-            return self.describe(raw, -1), (), ()
+            return self.describe(raw, -1), (), (), (raw.reading[0], 0.0, 0.0, raw.reading[1])
         # A sample cannot be read twice, but may be used twice: after a peek or a broken wait, unless this process
         # has a copy, and when planned work fails. So the user's code, which may write to it, gets a copy each time.
         copies = self.processing.user_code and (not self._own_process or self.processing.planner is not None)
-        return self.load(Readers((lambda index: copied(samples[index])) if copies else samples.__getitem__), raw)
+        read = (lambda index: copied(samples[index])) if copies else samples.__getitem__
+        return plus(self.load(Readers(read), raw), *raw.reading)
 
     def locate(self, task: Task, index: int) -> str:
         raw = cast(RawBatch, task)

@@ -5,11 +5,13 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import chain, islice
+from time import perf_counter
 from typing import NamedTuple
 
 from batchline._context.own_globals import OwnGlobals
 from batchline._context.running import running
 from batchline._context.seeding import seed_globals
+from batchline._context.timing import Detail, Probe
 from batchline._context.user_code import Stateful, is_stateful
 from batchline._errors import StateError
 from batchline._loader.position import Position
@@ -41,7 +43,7 @@ class OwnState(NamedTuple):
 class RawBatch(Task):
     """A task that brings its samples. `checkpoint` is the stream's last own state at or before `end`."""
 
-    __slots__ = ("checkpoint", "origin", "repeats", "samples")
+    __slots__ = ("checkpoint", "origin", "reading", "repeats", "samples")
 
     def __init__(self, epoch: int, seed: int, first: int, stride: int, samples: list[Sample], origin: range) -> None:
         super().__init__(epoch, seed, first, stride, list(range(len(samples))), 0)
@@ -49,9 +51,11 @@ class RawBatch(Task):
         self.origin = origin  # the samples' positions in the stream, as this reader sees it
         self.checkpoint: OwnState | None = None
         self.repeats = 0
+        self.reading: tuple[float, tuple[Detail, ...]] = 0.0, ()  # how long the stream took to give the samples
 
     def __reduce__(self) -> tuple[object, ...]:
-        return RawBatch, (self.epoch, self.seed, self.first, self.stride, self.samples, self.origin)
+        arguments = self.epoch, self.seed, self.first, self.stride, self.samples, self.origin
+        return RawBatch, arguments, (None, {"reading": self.reading, "filler": self.filler})
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,11 +121,13 @@ class StreamReader:
     def batches(self) -> Generator[RawBatch | None, None, None]:
         """A raw batch for each step, empty where this rank has no share in it; `None` for a step that is replayed."""
         with closing(self.context.runner), closing(self._items()) as items:
-            batches = self._cut(items)
+            batches, probe = self._cut(items), Probe(self.context.counts.times)
             while True:
                 outer, running.scope = running.scope, self._scope
+                begun = probe.begin() if (started := perf_counter()) >= probe.due else None
                 try:
-                    raw = next(batches)
+                    if (raw := next(batches)) is not None:
+                        raw.reading = perf_counter() - started, () if begun is None else (probe.end(begun),)
                 except StopIteration:
                     return
                 finally:
@@ -174,9 +180,7 @@ class StreamReader:
             read += skipped
             yield None
         # The last run may borrow from this one, which shows only in what follows.
-        lends = (
-            partition.world_size > 1 and partition.batch_size > 1 and partition.even_steps and not partition.drop_last
-        )
+        lends = partition.world_size > 1 and partition.lends
         held: list[Sample] = []
         while True:
             held += islice(items, partition.width - len(held))
@@ -205,4 +209,5 @@ class StreamReader:
             self.context.epoch, self._epoch_seed, mine.start * count + number, mine.step * count, samples, mine
         )
         raw.end, raw.checkpoint, raw.repeats = stop, own, partition.repeats(start, total)
+        raw.filler = partition.is_filler(start, total)
         return raw

@@ -1,0 +1,89 @@
+"""What a loader counts and times."""
+
+from collections import Counter
+from dataclasses import dataclass, field, fields
+from typing import NamedTuple
+
+from batchline._context.timing import Timing
+from batchline._workers.protocol import WorkerConfig
+
+_MOST_SLOWEST = 5
+
+
+class SlowSample(NamedTuple):
+    seconds: float
+    description: str
+
+
+@dataclass
+class Stats:
+    """Totals since the loader was made, on this rank. Printed, it says what holds the training back, and what to try.
+
+    `elapsed_seconds` is the time in passes, of which the consumer spent `wait_seconds` in `next()`, and
+    `startup_seconds` of that for each pass's first batch. The four stages' seconds are summed over the workers.
+    `slowest` has up to five samples that took over a millisecond, each with its `seconds` and `description`.
+    """
+
+    batches: int = 0
+    samples: int = 0
+    wait_seconds: float = 0.0
+    errors: int = 0
+    restarts: int = 0
+    workers: int = 0
+    backend: str | None = None
+    elapsed_seconds: float = 0.0
+    startup_seconds: float = 0.0
+    read_seconds: float = 0.0
+    transform_seconds: float = 0.0
+    collate_seconds: float = 0.0
+    device_seconds: float = 0.0
+    slowest: tuple[SlowSample, ...] = ()
+
+    _report = ""
+
+    def as_dict(self) -> dict[str, float]:
+        """The numbers, for a logger: all but `backend`, and of `slowest` only the first's `slowest_seconds`."""
+        numbers = {one.name: getattr(self, one.name) for one in fields(self) if one.name not in ("backend", "slowest")}
+        return numbers | {"slowest_seconds": self.slowest[0].seconds if self.slowest else 0.0}
+
+    def __str__(self) -> str:
+        return self._report or repr(self)
+
+
+@dataclass(slots=True)
+class Meter:
+    """The running totals behind `Stats`. A batch's timing only joins `pending`, since adding it up would cost more."""
+
+    totals: Stats = field(default_factory=Stats)
+    pending: list[Timing] = field(default_factory=list)
+    config: WorkerConfig | None = None  # of the latest pass
+    passes: int = 0
+    probed: float = 0.0
+    blocked: float = 0.0
+    steps: Counter[str] = field(default_factory=Counter)
+
+    def add_up(self) -> Stats:
+        totals, (pending, self.pending) = self.totals, (self.pending, [])
+        if not pending:
+            return totals
+        read, transform, collate, details = zip(*pending, strict=True)
+        totals.read_seconds += sum(read)
+        totals.transform_seconds += sum(transform)
+        totals.collate_seconds += sum(collate)
+        slowest = {text: seconds for seconds, text in totals.slowest}
+        for detail in (detail for some in details if some for detail in some):
+            self.probed += detail.probed
+            self.blocked += detail.blocked
+            for name, seconds in detail.steps:
+                self.steps[name] += seconds
+            if detail.slowest is not None:
+                seconds, text = detail.slowest
+                slowest[text] = max(seconds, slowest.get(text, 0.0))
+        ranked = sorted((SlowSample(seconds, text) for text, seconds in slowest.items()), reverse=True)
+        totals.slowest = tuple(ranked[:_MOST_SLOWEST])
+        return totals
+
+    @property
+    def work_seconds(self) -> float:
+        totals = self.add_up()
+        return totals.read_seconds + totals.transform_seconds + totals.collate_seconds
