@@ -12,6 +12,7 @@ BARS = [
     ("Arrays (Fashion-MNIST)", "PyTorch", ["Fashion-MNIST `uint8`", "torch"]),
     ("Drop-in on a TensorDataset", "PyTorch", ["Drop-in", "TensorDataset"]),
     ("A stream of tar shards", "webdataset", ["`Stream`", "read once"]),
+    ("A whole image recipe", "torchvision", ["`TrivialAugmentWide`, normalise", "torchvision"]),
     ("JPEG to batch", "PyTorch with Pillow", ["random resized crop", "Pillow"]),
     ("Large tensors from workers", "PyTorch", ["ready 3 × 224 × 224"]),
     ("JPEG to batch", "mlx-data", ["random resized crop", "mlx"]),

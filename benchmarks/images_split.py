@@ -1,12 +1,14 @@
 """Where one thread's time goes in each recipe of recipes.py, over the photos in $PHOTOS.
 
-The native code reads a clock between its stages. The rest is the loader's own time: files, planning, masks and mixing.
+The native code reads a clock between its stages, and those laps share out the thread's CPU time. The rest is files,
+planning, masks and mixing.
 Then the crop beside Pillow on the same boxes: the photos, the path for CPUs without AVX2 or Neon, progressive and large
 JPEGs.
 """
 
 import io
 import tempfile
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -27,11 +29,17 @@ STAGES = (
 
 def split(loader):
     """Each stage's microseconds for a photo, in one epoch."""
-    render, calls = native.render, []
-    with mock.patch.object(native, "render", lambda jobs: calls.append(render(jobs, timed=True))):
-        spent = seconds(lambda: drain(loader))
-    stages = np.sum(calls, axis=0)
-    return np.array([*stages, spent - stages.sum()]) / len(loader.dataset) * 1e6
+    render, stages = native.render, np.zeros(len(STAGES) - 1)
+
+    def timed(jobs):
+        start = time.thread_time()
+        laps = np.array(render(jobs, timed=True))
+        stages[:] += laps / laps.sum() * (time.thread_time() - start)
+
+    start = time.thread_time()
+    with mock.patch.object(native, "render", timed):
+        drain(loader)
+    return np.array([*stages, time.thread_time() - start - stages.sum()]) / len(loader.dataset) * 1e6
 
 
 def compare(name, files, **options):

@@ -15,7 +15,7 @@ from batchline._types import Batch
 from batchline.vision._arguments import number
 
 
-class _Mix:
+class _Mixer:
     def __init__(
         self,
         *,
@@ -76,7 +76,7 @@ class _Mix:
         return to_tensor(shares).to(labels.device) if is_tensor(labels) else shares
 
 
-class MixUp(_Mix):
+class MixUp(_Mixer):
     """Blends each image of a batch, and its label, with the one before. The share is drawn from Beta(alpha, alpha).
 
     Labels become rows of `num_classes` shares. `labels_getter` is a function that finds them in the batch.
@@ -86,7 +86,7 @@ class MixUp(_Mix):
         return [_blend(batch, share) for batch in images], share
 
 
-class CutMix(_Mix):
+class CutMix(_Mixer):
     """Pastes into each image of a batch a random box of the one before, and blends their labels by area.
 
     Labels become rows of `num_classes` shares. `labels_getter` is a function that finds them in the batch.

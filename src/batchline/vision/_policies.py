@@ -27,7 +27,7 @@ _FACTORS = {
 }
 
 
-class _Limits(NamedTuple):
+class _Extremes(NamedTuple):
     """What the operations do at the greatest magnitude."""
 
     shear: float
@@ -47,7 +47,7 @@ class _Policy(Step):
         self.interpolation = interpolation_name(interpolation, ("nearest", "bilinear"))
         self.fill, self._background = fill, background(fill)
 
-    def _pick(self, plan: SamplePlan, magnitude: int, limits: _Limits) -> None:
+    def _pick(self, plan: SamplePlan, magnitude: int, limits: _Extremes) -> None:
         random = rng().random
         name = OPERATIONS[int(random() * len(OPERATIONS))]
         bins, sign = self.num_magnitude_bins, 1 if random() < 0.5 else -1
@@ -105,7 +105,7 @@ class TrivialAugmentWide(_Policy):
         super().__init__(num_magnitude_bins, interpolation, fill)
 
     def _change(self, plan: SamplePlan) -> None:
-        self._pick(plan, int(rng().random() * self.num_magnitude_bins), _Limits(0.99, 32, 32, 135, 0.99, 6))
+        self._pick(plan, int(rng().random() * self.num_magnitude_bins), _Extremes(0.99, 32, 32, 135, 0.99, 6))
 
 
 class RandAugment(_Policy):
@@ -126,4 +126,4 @@ class RandAugment(_Policy):
     def _change(self, plan: SamplePlan) -> None:
         height, width = plan.image.size
         for _ in range(self.num_ops):
-            self._pick(plan, self.magnitude, _Limits(0.3, 150 / 331 * width, 150 / 331 * height, 30, 0.9, 4))
+            self._pick(plan, self.magnitude, _Extremes(0.3, 150 / 331 * width, 150 / 331 * height, 30, 0.9, 4))
