@@ -39,10 +39,10 @@ def collate_at(path: Path, values: Sequence[Sample]) -> Batch:
     if isinstance(first, np.ndarray):
         batch = stack(values)
         return _stack_arrays(path, values) if batch is None else batch
-    if isinstance(first, NUMBERS):
-        return _stack_numbers(path, values)
     if is_tensor(first):
         return _stack_tensors(path, values)
+    if isinstance(first, NUMBERS):
+        return _stack_numbers(path, values)
     if type(first) is list and _holds_numbers(values):
         return _stack_lists(path, values)
     if type(first) is Planned:

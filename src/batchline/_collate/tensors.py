@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from batchline._collate.tree import is_tensor, leaves, map_leaves
+from batchline._collate.tree import flat_kinds, is_tensor, leaves, map_leaves
 from batchline._errors import require
 from batchline._native.core import empty, stack_tensors
 from batchline._types import Batch, Sample
@@ -121,5 +121,7 @@ def one_kind(batch: Batch) -> Batch:
     """The batch with tensors throughout, if it holds any."""
     if "torch" not in sys.modules:
         return batch
+    if type(batch) in (dict, tuple) and (kinds := flat_kinds(batch)):
+        return batch if len(kinds) == 1 else map_leaves(to_tensor, batch)
     found = leaves(batch)
     return map_leaves(to_tensor, batch) if 0 < sum(map(is_tensor, found)) < len(found) else batch
