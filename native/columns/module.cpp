@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cstring>
 #include <string_view>
+#include <unordered_map>
 #include <vector>
 
 #include "buffers.h"
@@ -24,44 +25,56 @@ namespace {
 
 constexpr size_t kAhead = 6;  // rows whose memory is asked for before their turn
 
-void take_rows(nb::list chunks, Indices which, Indices rows, nb::handle out) {
+// What `read` makes of `chunks[number]`, which is asked for once however many rows lie in it.
+template <class Read>
+auto by_chunk(nb::handle chunks, Read read) {
+  using Source = decltype(read(chunks));
+  return [chunks, read, found = std::unordered_map<int64_t, Source>()](int64_t number) mutable -> const Source& {
+    const auto at = found.find(number);
+    return at != found.end() ? at->second : found[number] = read(nb::object(chunks[nb::int_(number)]));
+  };
+}
+
+void take_rows(nb::handle chunks, Indices which, Indices rows, nb::handle out) {
   Buffers buffers;
-  std::vector<std::string_view> sources;
-  for (nb::handle chunk : chunks) sources.push_back(buffers.add(chunk));
+  auto sources = by_chunk(chunks, [&](nb::handle chunk) { return buffers.add(chunk); });
   const std::string_view target = buffers.add(out, PyBUF_WRITABLE);
   const size_t count = rows.size();
   check(which.size() == count);
   if (target.empty() || !count) return;
   const size_t width = target.size() / count;
+  check(width);
   std::vector<const char*> places(count);
   for (size_t i = 0; i < count; ++i) {
-    check(size_t(which(i)) < sources.size() && size_t(rows(i)) < sources[which(i)].size() / width);
-    __builtin_prefetch(places[i] = sources[which(i)].data() + rows(i) * width);
+    const std::string_view source = sources(which(i));
+    check(size_t(rows(i)) < source.size() / width);
+    __builtin_prefetch(places[i] = source.data() + rows(i) * width);
   }
   NoGil unlocked(target.size() > kKeepGilBytes);
   for (size_t i = 0; i < count; ++i) memcpy(const_cast<char*>(target.data()) + i * width, places[i], width);
 }
 
 // A chunk is int64 offsets, the bytes that they point into, and a byte for each row that is 0 for a null, or nothing.
-nb::list take_strings(nb::list chunks, Indices which, Indices rows, bool text) {
+nb::list take_strings(nb::handle chunks, Indices which, Indices rows, bool text) {
   struct Strings {
     std::string_view offsets, data, valid;
   };
   Buffers buffers;
-  std::vector<Strings> sources;
-  for (nb::handle chunk : chunks)
-    sources.push_back({buffers.add(chunk[0]), buffers.add(chunk[1]), buffers.add(chunk[2])});
+  auto sources = by_chunk(chunks, [&](nb::handle chunk) {
+    return Strings{buffers.add(chunk[0]), buffers.add(chunk[1]), buffers.add(chunk[2])};
+  });
   const size_t count = rows.size();
   check(which.size() == count);
+  std::vector<const Strings*> owners(count);
   for (size_t i = 0; i < count; ++i) {
-    check(size_t(which(i)) < sources.size() && rows(i) >= 0);
-    check(size_t(rows(i)) + 1 < sources[which(i)].offsets.size() / 8);
-    __builtin_prefetch(sources[which(i)].offsets.data() + 8 * rows(i));
+    owners[i] = &sources(which(i));
+    check(rows(i) >= 0 && size_t(rows(i)) + 1 < owners[i]->offsets.size() / 8);
+    __builtin_prefetch(owners[i]->offsets.data() + 8 * rows(i));
   }
   std::vector<std::string_view> values(count);
   std::vector<bool> nulls(count);
   for (size_t i = 0; i < count; ++i) {
-    const Strings& source = sources[which(i)];
+    const Strings& source = *owners[i];
     uint64_t bounds[2];
     memcpy(bounds, source.offsets.data() + 8 * rows(i), sizeof bounds);
     check(bounds[0] <= bounds[1] && bounds[1] <= source.data.size());

@@ -5,11 +5,17 @@ from numpy.typing import NDArray
 
 from batchline._types import Sample
 
-def take_rows(chunks: list[memoryview], which: NDArray[np.int64], rows: NDArray[np.int64], out: np.ndarray, /) -> None:
+def take_rows(
+    chunks: list[memoryview] | dict[int, memoryview],
+    which: NDArray[np.int64],
+    rows: NDArray[np.int64],
+    out: np.ndarray,
+    /,
+) -> None:
     """Row i of `out` becomes row `rows[i]` of `chunks[which[i]]`."""
 
 def take_strings(
-    chunks: list[tuple[memoryview, memoryview, memoryview]],
+    chunks: dict[int, tuple[memoryview, memoryview, memoryview]],
     which: NDArray[np.int64],
     rows: NDArray[np.int64],
     text: bool,
