@@ -17,6 +17,7 @@ SCRIPTS = {
     "sources": "Sources",
     "text": "Text",
     "stored_arrays": "Stored arrays",
+    "tables": "Tables",
     "shards": "Shards",
     "streams": "Streams",
     "remote": "Remote shards",

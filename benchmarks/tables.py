@@ -12,8 +12,10 @@ TABLE_DATA may name a folder that keeps the files from run to run.
 import contextlib
 import itertools
 import json
+import multiprocessing
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -24,12 +26,13 @@ import numpy as np
 import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
-from harness import drain, figure, medians, row, seconds
+from harness import drain, figure, installed, medians, row, seconds
 
 import batchline as bl
 
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "LITDATA_DISABLE_VERSION_CHECK": "1"}
 ROWS, FILES, GROUP, BATCH, ROUNDS = 1_000_000, 10, 10_000, 256, int(os.environ.get("BENCH_ROUNDS", "3"))
+PATIENCE = 60  # seconds
 
 
 def paragraphs(count):
@@ -93,15 +96,29 @@ def scan(folder):
 
 
 def peer(make):
-    """`make(workers)` gives batches."""
+    """`make(workers)` gives batches. Each run has a process of its own, since a pass that is left keeps its threads."""
+
+    def measure(workers, out):
+        os.setpgid(0, 0)
+        os.dup2(2, 1)
+        next(batches := iter(make(workers)))
+        start, count = time.perf_counter(), 0
+        while time.perf_counter() - start < 2 and next(batches, None):
+            count += BATCH
+        out.send(count / (time.perf_counter() - start))
+        time.sleep(60)
 
     def rate(workers):
-        with contextlib.redirect_stdout(sys.stderr):
-            next(batches := iter(make(workers)))
-            start, count = time.perf_counter(), 0
-            while time.perf_counter() - start < 2 and next(batches, None):
-                count += BATCH
-            return count / (time.perf_counter() - start)
+        found, out = multiprocessing.Pipe(False)
+        (child := multiprocessing.get_context("fork").Process(target=measure, args=(workers, out))).start()
+        out.close()
+        try:
+            if not found.poll(PATIENCE):
+                raise TimeoutError(f"the peer gave no figure with {workers} workers")
+            return found.recv()
+        finally:
+            os.killpg(child.pid, signal.SIGKILL)
+            child.join()
 
     return lambda: max(rate(0), rate(2))
 
@@ -150,11 +167,18 @@ def jsonl(root):
 
 
 def mds(root):
+    if not installed("streaming"):  # mosaicml-streaming needs an older NumPy than the other peers
+        return
     from streaming import StreamingDataset
 
+    def make(workers):
+        # Its shared memory goes by the folder's name, and outlives a process that is killed.
+        own = shutil.copytree(folder, Path(tempfile.mkdtemp(dir=links), "mds"), copy_function=os.link)
+        return in_torch(StreamingDataset(local=str(own), shuffle=True, batch_size=BATCH))(workers)
+
     folder = files(root, "mds")
-    dataset = StreamingDataset(local=str(folder), shuffle=True, batch_size=BATCH)
-    compare("MDS", folder, {"`mosaicml-streaming`": peer(in_torch(dataset))}, ["5 ×"])
+    with tempfile.TemporaryDirectory(dir=root) as links:
+        compare("MDS", folder, {"`mosaicml-streaming`": peer(make)}, ["5 ×"])
 
 
 def litdata(root):

@@ -1,4 +1,4 @@
-"""Feeds mutated files to the parsers of tar, the offset index, npy, ten, batch files, MDS and TFRecord.
+"""Feeds mutated files to the parsers of tar, the offset index, npy, ten, batch files, and the tables' formats.
 
     python tests/fuzz.py --sanitize --seconds 120
 
@@ -11,6 +11,7 @@ import contextlib
 import gzip
 import io
 import itertools
+import json
 import os
 import random
 import shutil
@@ -19,11 +20,13 @@ import sys
 import tarfile
 import tempfile
 import time
+import types
 import warnings
 from pathlib import Path
 
 import fuzz_images
 import numpy as np
+import pyarrow as pa
 
 import batchline as bl
 
@@ -241,6 +244,59 @@ def fuzz_tfrecord(rng, folder):
     return rows is not None
 
 
+def fuzz_json_lines(rng, folder):
+    """A line that is read has the values that Python reads there."""
+    from batchline._formats.json_types import as_arrow, column_spec, surveyed_columns
+    from batchline._native.columns import JsonSurvey, parse_json
+
+    def holds(found, expected):
+        if isinstance(expected, dict):
+            return all(holds(found[key], value) for key, value in expected.items())
+        if isinstance(expected, list):
+            return len(found) == len(expected) and all(map(holds, found, expected))
+        return found == expected or found == float(expected)
+
+    row = {"n": -12, "f": 2.5e-3, "s": 'a "é" \\ 😀\n', "l": [{"b": True, "x": None}, {"k": [[1], []]}], "u": 2**63}
+    data = bytes(mutate(rng, (json.dumps(row, ensure_ascii=rng.random() < 0.5) + "\n").encode() * rng.choice([1, 3])))
+    rows = (survey := JsonSurvey()).add(data)[0]
+    try:
+        record = pa.field("", pa.struct(surveyed_columns(survey, rows, "a")[0]))
+    except bl.FormatError:
+        return False
+    buffers, count, _, faults = parse_json(data, column_spec(record))
+    (array := as_arrow(buffers, record)).validate(full=True)
+    bad = {line for _, line, _ in faults}
+    lines = [line for at, line in enumerate(data.split(b"\n")) if at not in bad and line.strip(b" \t\r")]
+    assert count == rows == len(lines) + len(bad)
+    assert holds(array.to_pylist(), list(map(json.loads, lines)))
+    return not faults
+
+
+def fuzz_arrow(rng, folder):
+    """The batches that a scan finds lie within the file, and are those that Arrow reads."""
+    from batchline._formats.arrow import Arrow
+    from batchline._formats.table_format import read_as
+
+    table, is_stream = (
+        pa.table({"n": [1, 2, 3], "d": pa.array(["a", "b", "a"]).dictionary_encode()}),
+        rng.random() < 0.5,
+    )
+    options = pa.ipc.IpcWriteOptions(compression=rng.choice([None, "lz4"]))
+    new = pa.ipc.new_stream if is_stream else pa.ipc.new_file
+    with new(sink := io.BytesIO(), table.schema, options=options) as writer:
+        writer.write_table(table, 2)
+    data = bytes(mutate(rng, sound := sink.getvalue()))
+    file = types.SimpleNamespace(name="a", size=lambda: len(data), read=lambda start, stop: data[start:stop])
+    try:
+        with read_as("Arrow", "a"):
+            spans = Arrow().scan(file).spans
+    except bl.FormatError:
+        return False
+    assert all(0 <= span.start < span.stop <= len(data) for span in spans)
+    assert data != sound or [span.rows for span in spans] == [2, 1]
+    return True
+
+
 TARGETS = {
     "token file": fuzz_token_file,
     "tar": fuzz_tar,
@@ -249,6 +305,8 @@ TARGETS = {
     "batch file": fuzz_batch_file,
     "MDS": fuzz_mds,
     "TFRecord": fuzz_tfrecord,
+    "JSON Lines": fuzz_json_lines,
+    "Arrow": fuzz_arrow,
 }
 TARGETS["image chain"] = lambda rng, _: fuzz_images.fuzz_chain(rng, mutate)
 TARGETS["PNG mask"] = lambda rng, _: fuzz_images.fuzz_png_mask(rng, mutate)

@@ -55,10 +55,15 @@ def test_keys_that_some_rows_lack(opened, tmp_path):
     assert same(batch, expected | {"ok": gap[::-1]})
     assert same(opened(text, "n", nulls=0).column("n"), np.array([1, 0]))
     (tmp_path / "b.jsonl").write_text('{"meta": {"c": 0.5}, "tags": ["t"]}\n')
-    with pytest.raises(bl.FormatError, match=r"'tags' has no value in row 0 .*a\.jsonl.*nulls="):
-        bl.Table(tmp_path)[0]
-    both = bl.Table(tmp_path, nulls={"tags": []}).__getbatch__([0, 2])
+    assert bl.Table(tmp_path, nulls={"tags": ["none"]})[0]["tags"] == ["none"]
+    both = bl.Table(tmp_path).__getbatch__([0, 2])
     assert same([both["id"], both["meta"]["c"], both["tags"]], [gap, gap[::-1] / 2, [[], ["t"]]])
+
+
+def test_a_missing_object_is_one_whose_keys_are_all_missing(opened):
+    table = opened('{"a": {"b": {"spans": [[1, 2]], "n": 3, "s": "x"}}}\n{"a": {}}\n{"a": null}\n')
+    for row in (table[1], table[2]):
+        assert same(row, {"a": {"b": {"spans": np.empty((0, 2), np.int64), "n": np.float64("nan"), "s": None}}})
 
 
 def test_no_number_changes(opened):
@@ -183,4 +188,4 @@ def test_values_are_those_that_python_reads(tmp_path_factory, rows, ascii):
     path = tmp_path_factory.mktemp("rows") / "a.jsonl"
     rows = [{"s": "", "f": 0.5, "i": 0, "deep": [{"b": True, "t": ["t"]}]}, *rows]
     path.write_text("\n".join(json.dumps(row, ensure_ascii=ascii) for row in rows), "utf-8")
-    assert rows_of(bl.Table(path, nulls={"deep": []})) == [{"deep": []} | row for row in rows]
+    assert rows_of(bl.Table(path)) == [{"deep": []} | row for row in rows]

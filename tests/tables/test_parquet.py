@@ -12,6 +12,7 @@ from support import run_script, same
 from table_files import plain_rows, rows_of, write_parquet
 
 import batchline as bl
+from batchline._io import memory
 
 FASHION = "/usr/share/datasets/fashion-mnist/t10k-{}-ubyte.gz"
 
@@ -80,11 +81,14 @@ def test_a_cut_file_is_refused(tmp_path):
         table[39]
 
 
-def test_a_small_file_that_unpacks_past_the_limit_is_refused(tmp_path):
+def test_a_small_file_that_unpacks_past_the_limit_is_refused(tmp_path, monkeypatch):
     repeated = pa.DictionaryArray.from_arrays(np.zeros(50_000, np.int32), ["x" * 500_000])
     pq.write_table(pa.table({"text": repeated}), path := tmp_path / "a.parquet", store_schema=False)
     with pytest.raises(bl.FormatError, match=r"row group 0.*a\.parquet.*25,000,000,000 bytes, past the limit of 4 GiB"):
         bl.Table(path, in_memory=False)[0]
+    monkeypatch.setattr(memory, "cgroup_limit", lambda: 2**33)
+    with pytest.raises(MemoryError, match=r"a\.parquet needs at least 23\.28 GiB"):
+        bl.Table(path)
 
 
 def test_a_large_dictionary_and_a_long_footer_read(tmp_path):

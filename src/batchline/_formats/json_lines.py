@@ -43,7 +43,7 @@ class JsonLines(base.TableFormat):
         spec, tables, faults, row, line = column_spec(record), [], {}, 0, span.mark
         for run in _runs(file)[1] if span.stop < 0 else [file.read(span.start, span.stop)]:
             buffers, rows, lines, found = parse_json(run, spec)
-            tables.append(pa.Table.from_struct_array(as_arrow(buffers, record.type)))
+            tables.append(pa.Table.from_struct_array(as_arrow(buffers, record)))
             for at, at_line, fault in found:
                 faults[row + at] = f"{file.name}, line {line + at_line + 1} (row {place.first + row + at}): {fault}"
             row, line = row + rows, line + lines

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchline._errors import FormatError
-from batchline._formats.table_schema import FAULT, STORED_AS
+from batchline._formats.table_schema import EMPTY_GAPS, FAULT, STORED_AS
 from batchline._native.columns import JsonSurvey
 from batchline._types import Sample
 
@@ -60,13 +60,14 @@ def column_spec(field: pa.Field) -> "ColumnSpec":
     return field.name, _PARSED_AS.get((field.metadata or {}).get(STORED_AS, b""), str(kind).removeprefix("large_")), []
 
 
-def as_arrow(buffers: "ColumnBuffers", kind: pa.DataType) -> pa.Array:
-    valid, offsets, data, members = buffers
+def as_arrow(buffers: "ColumnBuffers", field: pa.Field) -> pa.Array:
+    (valid, offsets, data, members), kind = buffers, field.type
     if pa.types.is_null(kind):
         return pa.nulls(len(valid))
-    children = [as_arrow(member, kind.field(at).type) for at, member in enumerate(members)]
+    children = [as_arrow(member, kind.field(at)) for at, member in enumerate(members)]
     stored = [offsets] if pa.types.is_large_list(kind) or pa.types.is_large_string(kind) else []
     if not pa.types.is_nested(kind):
         stored.append(np.packbits(data, bitorder="little") if pa.types.is_boolean(kind) else data)
-    mask = None if valid.all() else pa.py_buffer(np.packbits(valid, bitorder="little"))
+    is_whole = EMPTY_GAPS in (field.metadata or ()) or valid.all()
+    mask = None if is_whole else pa.py_buffer(np.packbits(valid, bitorder="little"))
     return pa.Array.from_buffers(kind, len(valid), [mask, *map(pa.py_buffer, stored)], children=children or None)

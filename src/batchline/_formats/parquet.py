@@ -1,7 +1,7 @@
 """Parquet, by row group. Only the footer and the chosen columns are fetched."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,6 +13,7 @@ from batchline._formats.table_format import ChunkPlace, File, FileReader, Rows, 
 from batchline._io.file import LocalFile
 
 _TAIL = 2**14  # most footers fit in it, which spares a request
+_TOO_LARGE = (pa.ArrowNotImplementedError, pa.ArrowCapacityError)
 _VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}  # at least; the other types take 8
 
 
@@ -30,8 +31,12 @@ class Parquet(base.TableFormat):
             for owner, size in zip(owners, sizes, strict=True):
                 column_bytes[owner] += size
         for leaf, owner in enumerate(owners):
-            if footer.schema.column(leaf).path == owner and all(_is_null(group.column(leaf)) for group in groups):
+            is_flat, parts = footer.schema.column(leaf).path == owner, [group.column(leaf) for group in groups]
+            if is_flat and all(c.statistics and c.statistics.null_count == c.num_values for c in parts):
                 column_bytes[owner] = 0
+            elif is_flat and isinstance(file, LocalFile) and any(map(_has_long_repeats, parts)):
+                coded = read_groups(FileReader(file), footer, range(len(groups)), [owner], [owner])[owner]
+                column_bytes[owner] = max(column_bytes[owner], _repeated_size(coded))
         if times := _spark_times(footer):  # whose unit follows from their values
             looked_at = range(len(groups))[: None if isinstance(file, LocalFile) else 1]
             for found in read_groups(FileReader(file), footer, looked_at, times).schema:
@@ -48,7 +53,7 @@ class Parquet(base.TableFormat):
         # A long value that the dictionary repeats makes a small file huge, so such a column is measured first.
         coded = [owner for owner, leaf in leaves if leaf.path_in_schema == owner and _may_be_huge(leaf)]
         table = read_groups(reader, footer, [place.span.start], schema.names, coded)
-        base.check_chunk_size(sum(size for owner in coded for size in _repeated_sizes(table[owner])), name)
+        base.check_chunk_size(sum(_repeated_size(table[owner]) for owner in coded), name)
         return Rows(table)
 
     def describe(self, span: Span) -> str:
@@ -74,8 +79,7 @@ def read_groups(
                 return reader.read_row_groups(groups, names, threads) if groups else reader.read(names, threads)
             return pa.Table.from_batches(reader.iter_batches(rows, groups, names, threads))
         except pa.ArrowException as error:  # Arrow cannot read more than 2 GiB of nested text or bytes at once
-            too_large = isinstance(error, pa.ArrowNotImplementedError | pa.ArrowCapacityError)
-            if rows == 1 or not (too_large or "overflow" in str(error)):
+            if rows == 1 or not (isinstance(error, _TOO_LARGE) or "overflow" in str(error)):
                 raise
         return read(names, unit, 1 if rows else 256)
 
@@ -95,9 +99,7 @@ def _read_footer(file: File) -> bytes:
     tail = file.read(max(size - _TAIL, 0), size)
     length = int.from_bytes(tail[-8:-4], "little") + 8
     if not tail.endswith((b"PAR1", b"PARE")) or length > min(size, base.MOST_ROW_BYTES):
-        raise FormatError(
-            f"{file.name} is cut short, or is not Parquet: the footer that lists its row groups is missing"
-        )
+        raise FormatError(f"{file.name} is cut short, or is not Parquet: it lacks the footer that lists its row groups")
     return tail[-length:] if length <= len(tail) else file.read(size - length, size - len(tail)) + tail
 
 
@@ -125,10 +127,6 @@ def _decoded_size(leaf: pq.ColumnChunkMetaData) -> int:
     return max(leaf.total_uncompressed_size, leaf.num_values * _VALUE_BYTES.get(leaf.physical_type, 8))
 
 
-def _is_null(leaf: pq.ColumnChunkMetaData) -> bool:
-    return leaf.is_stats_set and leaf.statistics is not None and leaf.statistics.null_count == leaf.num_values
-
-
 def _may_be_huge(leaf: pq.ColumnChunkMetaData) -> bool:
     if leaf.physical_type != "BYTE_ARRAY" or leaf.num_values * leaf.total_uncompressed_size <= base.MOST_CHUNK_BYTES:
         return False
@@ -136,6 +134,11 @@ def _may_be_huge(leaf: pq.ColumnChunkMetaData) -> bool:
     return dictionary > 0 and leaf.total_compressed_size - dictionary < 4 * leaf.num_values + 2**10
 
 
-def _repeated_sizes(column: pa.ChunkedArray) -> Iterator[int]:
-    for part in column.chunks if pa.types.is_dictionary(column.type) else ():
-        yield pc.sum(pc.binary_length(part.dictionary).take(part.indices), min_count=0).as_py()
+def _has_long_repeats(leaf: pq.ColumnChunkMetaData) -> bool:
+    """Writers leave out the least and greatest value if they are long."""
+    return _may_be_huge(leaf) and not (leaf.statistics and leaf.statistics.has_min_max)
+
+
+def _repeated_size(column: pa.ChunkedArray) -> int:
+    parts = column.chunks if pa.types.is_dictionary(column.type) else ()
+    return sum(pc.sum(pc.binary_length(part.dictionary).take(part.indices), min_count=0).as_py() for part in parts)

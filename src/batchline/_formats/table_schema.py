@@ -12,6 +12,7 @@ from batchline._formats.table_fields import Fields
 FAULT = b"batchline.fault"  # in a field's metadata: why the column cannot be read, which matters only if it is chosen
 STORED_AS = b"batchline.stored"  # likewise: what sparse files hold, where the table's type is a wider one
 REPEATED = b"batchline.repeated"  # likewise: a single value is a list of one, should another file have lists
+EMPTY_GAPS = b"batchline.empty"  # likewise: `nulls` has no value for this list or record, so a missing one may be empty
 
 
 class FileSchema(NamedTuple):
@@ -108,7 +109,8 @@ def _with_room_for_gaps(column: pa.Field, fields: Fields) -> pa.Field:
             return pa.field(
                 field.name, pa.float64(), metadata={STORED_AS: "boolean" if kind == pa.bool_() else "integer"}
             )
-        return pa.field(field.name, kind, metadata=field.metadata)
+        is_open = pa.types.is_nested(kind) and not types.suits(fill, kind)
+        return pa.field(field.name, kind, metadata={**(field.metadata or {}), **({EMPTY_GAPS: b""} if is_open else {})})
 
     return widen(column)
 

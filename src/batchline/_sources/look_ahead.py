@@ -17,7 +17,7 @@ _MOST_STEPS = 2**15
 _MOST_JOINED = 32
 
 
-class _Step(NamedTuple):
+class _WindowStep(NamedTuple):
     start: int  # the number of samples before it
     chunks: list[ChunkId]
     joined: int  # how many of the loader's steps it stands for
@@ -31,7 +31,7 @@ class LookAhead:
 
     def __init__(self, layout: ChunkLayout, upcoming: Iterator[ArrayLike]) -> None:
         self._layout, self._upcoming = layout, upcoming
-        self._steps: deque[_Step] = deque()
+        self._steps: deque[_WindowStep] = deque()
         self._uses: dict[ChunkId, deque[int]] = {}
         self._open: dict[ChunkId, int] = {}  # with its number of samples
         self._end = self._done = 0  # the window's end, in samples; and the loader's steps that its first has had
@@ -80,7 +80,9 @@ class LookAhead:
         indices = np.concatenate(steps, axis=None)
         length = len(self._layout)
         # An index that is out of range is the reader's to report.
-        chunks = self._layout.cached_chunks(indices[(indices >= -length) & (indices < length)] % length)
+        in_range = indices.view(np.uint64).max(initial=0) < length
+        known = indices if in_range else indices[(indices >= -length) & (indices < length)] % length
+        chunks = self._layout.cached_chunks(known)
         chunks = list(dict.fromkeys(chunks))
         if self._layout.chunk_bytes and self._steps:
             is_steady = len(set(chunks).difference(self._steps[-1].chunks)) <= 1 + len(chunks) // 16
@@ -90,6 +92,6 @@ class LookAhead:
                 self._uses[chunk] = deque()
                 self._fetcher.expect(chunk)
             self._uses[chunk].append(self._end)
-        self._steps.append(_Step(self._end, chunks, len(steps)))
+        self._steps.append(_WindowStep(self._end, chunks, len(steps)))
         self._end += max(len(indices), 1)
         return True
