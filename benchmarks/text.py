@@ -174,15 +174,18 @@ def fullness(folder):
 
 
 def tokenizing(folder):
-    texts, encoder = sections(), tokenizer()
+    texts = sections()[::3]
     pq.write_table(pa.table({"text": texts}), folder / "text.parquet")
-    table, count = bl.Table(folder / "text.parquet"), int(real_documents(folder).lengths.sum())
+    table, count = bl.Table(folder / "text.parquet"), int(real_documents(folder).lengths[::3].sum())
 
+    # A tokenizer remembers words, so each round has a new one.
     def ours():
+        encoder = tokenizer()
         with tempfile.TemporaryDirectory(dir=folder) as cache:
             return count / seconds(lambda: text.Documents(table, tokenizer=encoder, eos=EOS, cache_dir=cache))
 
     def theirs():
+        encoder = tokenizer()
         return count / seconds(
             lambda: [encoder.encode_batch_fast(texts[n : n + 1000]) for n in range(0, len(texts), 1000)]
         )

@@ -4,7 +4,6 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
-#include <sys/mman.h>
 
 #include <algorithm>
 #include <optional>
@@ -207,22 +206,6 @@ void finish_rows(Records<4> array, int64_t pad, const std::vector<Out>& arrays) 
   for (const bl::Piece& piece : Pieces(array, arrays[0].size())) bl::finish_piece(piece, pad, out);
 }
 
-// Python's own mmap keeps a descriptor open, and a mixture may have hundreds of parts.
-nb::ndarray<nb::numpy, const uint8_t> map_file(int fd, size_t size) {
-  using Mapping = std::pair<void*, size_t>;
-  void* data = mmap(nullptr, size, PROT_READ, MAP_SHARED, fd, 0);
-  if (data == MAP_FAILED) {
-    PyErr_SetFromErrno(PyExc_OSError);
-    throw nb::python_error();
-  }
-  const nb::capsule owner(new Mapping(data, size), [](void* held) noexcept {
-    const auto* mapping = static_cast<Mapping*>(held);
-    munmap(mapping->first, mapping->second);
-    delete mapping;
-  });
-  return {data, {size}, owner};
-}
-
 }  // namespace
 
 NB_MODULE(text, m) {
@@ -242,5 +225,4 @@ NB_MODULE(text, m) {
   m.def("pieces_of", &pieces_of);
   m.def("copy_pieces", &copy_pieces, "tokens"_a, "pieces"_a, "out"_a.noconvert());
   m.def("finish_rows", &finish_rows, "pieces"_a, "pad"_a, "out"_a.noconvert());
-  m.def("map_file", &map_file);
 }

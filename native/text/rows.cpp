@@ -17,7 +17,6 @@ BL_INLINE int64_t token_at(const char* tokens, int64_t i) {
   return int64_t(token);
 }
 
-// Writing is what takes the time, and memory takes three streams at once faster than one after another.
 template <class T>
 BL_INLINE void write_three(const char* __restrict tokens, int64_t count, int64_t position, int64_t* __restrict ids,
                            int64_t* __restrict positions, int64_t* __restrict labels) {
@@ -26,11 +25,24 @@ BL_INLINE void write_three(const char* __restrict tokens, int64_t count, int64_t
 
 template <class T>
 BL_INLINE void write_from(const char* __restrict tokens, Run run, Output out) {
-  int64_t* __restrict ids = out.ids + run.place;
-  if (out.labels) {
-    return write_three<T>(tokens, run.count, run.position, ids, out.positions + run.place, out.labels + run.place);
+  if (!out.labels) {
+    for (int64_t i = 0; i < run.count; ++i) out.ids[run.place + i] = token_at<T>(tokens, i);
+    return;
   }
-  for (int64_t i = 0; i < run.count; ++i) ids[i] = token_at<T>(tokens, i);
+  // A batch outgrows the core's cache, so writing is what takes the time: go by whole lines, and ask for them early.
+  constexpr int64_t kLine = 8, kStep = 4 * kLine, kAhead = 16 * kLine;
+  const auto write = [&](int64_t at, int64_t count) __attribute__((always_inline)) {
+    const int64_t place = run.place + at;
+    for (int64_t later = place + kAhead; later < place + kAhead + count; later += kLine) {
+      for (int64_t* array : {out.ids, out.positions, out.labels}) __builtin_prefetch(array + later, 1);
+    }
+    write_three<T>(tokens + at * sizeof(T), count, run.position + at, out.ids + place, out.positions + place,
+                   out.labels + place);
+  };
+  int64_t at = std::min(run.count, -run.place & (kLine - 1));
+  write(0, at);
+  for (; at + kStep <= run.count; at += kStep) write(at, kStep);
+  write(at, run.count - at);
 }
 
 BL_INLINE void write_any(const char* tokens, char kind, size_t item, Run run, Output out) {

@@ -23,7 +23,7 @@ def tokenizer(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("source", ["a.jsonl", "a.parquet"])
 def test_a_table_becomes_token_files(tmp_path, tokenizer, source):
-    result = run("tokenize", source, "--kind", "table", *USUAL, "--column", "body", "--eos", "<eos>", "--json").json
+    result = run("tokenize", source, *USUAL, "--column", "body", "--eos", "<eos>", "--json").json
     expected = [[*tokenizer.encode(words).ids, 0] for words in TEXTS]
     assert listed(text.Documents("out/a")) == expected
     assert result == {"out": ["out/a.bin", "out/a.idx"], "documents": 30, "tokens": sum(map(len, expected)), "eos": 0}
@@ -44,7 +44,7 @@ def test_the_tokenizer_may_be_a_function_and_files_are_replaced_only_by_force(tm
 
 def test_mistakes_are_named(tmp_path):
     assert "body" in fails("tokenize", "a.parquet", *USUAL)
-    assert "must be a string" in fails("tokenize", "a.jsonl", "--kind", "table", *USUAL, "--column", "id")
+    assert "must be a string" in fails("tokenize", "a.jsonl", *USUAL, "--column", "id")
     assert "</s> is neither" in fails("tokenize", "a.parquet", *USUAL, "--eos", "</s>", status=2)
     assert "cannot load the tokenizer no.json" in fails("tokenize", "a.parquet", "--out", "a", "--tokenizer", "no.json")
     assert "batchline[text]" in run_without(["tokenizers"], "tokenize", "a.parquet", *USUAL).err

@@ -12,7 +12,7 @@ from batchline._formats.token_file import TokenFile
 from batchline._io.cache import EntryWriter
 from batchline._io.file import File, LocalFile, changed_error
 from batchline._io.index_file import FileVersion
-from batchline._native.text import map_file
+from batchline._native.columns import map_file
 from batchline._types import Indices
 
 BLOCK_TOKENS = 4096

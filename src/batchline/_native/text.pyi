@@ -31,9 +31,6 @@ def copy_pieces(tokens: np.ndarray, pieces: _Integers, out: Sequence[_Integers])
 def finish_rows(pieces: _Integers, pad: int, out: Sequence[_Integers]) -> None:
     """Write the padding, and the label -100 at each piece's start."""
 
-def map_file(fd: int, size: int, /) -> NDArray[np.uint8]:
-    """A read-only mapping that holds no descriptor."""
-
 class TokenFiles:
     """Files whose tokens lie end to end, each after a header. They are mapped when first read."""
 
