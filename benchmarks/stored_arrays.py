@@ -153,7 +153,7 @@ def memory(folder):
     import psutil
 
     chunk, peaks = zlib.compress(np.repeat(fashion_mnist()[0][:4], 32, axis=0).tobytes()), []
-    for rows in (256_000, 2_560_000):
+    for rows in (400_000, 4_000_000):
         with h5py.File(path := folder / f"{rows}.h5", "w") as file:
             dataset = file.create_dataset("x", (rows, 28, 28), "u1", chunks=(128, 28, 28), compression="gzip")
             for start in range(0, rows, 128):
@@ -170,7 +170,7 @@ for _ in bl.DataLoader(bl.Arrays("{path}/x"), {BATCH}, True, num_workers=2, back
             time.sleep(0.2)
         assert child.returncode == 0
     row(
-        "peak memory on 256,000 rows of HDF5, and on ten times as many",
+        "peak memory on 400,000 rows of HDF5, and on ten times as many",
         " and ".join(f"{n / 1e6:.0f} MB" for n in peaks),
     )
 

@@ -100,6 +100,10 @@ def test_sorted_rows_are_mixed_and_the_order_is_the_stored_one(tmp_path):
     assert orders == json.loads((Path(__file__).parents[1] / "golden" / "array_orders.json").read_text())
 
 
+def test_a_tuple_of_paths_stays_a_dataset_of_paths():
+    assert list(bl.DataLoader(("a.zarr", "b.h5/x"), 2)) == [["a.zarr", "b.h5/x"]]
+
+
 @pytest.mark.parametrize(("module", "name", "extra"), [("h5py", "a.h5/gzip", "hdf5"), ("zarr", "a.zarr", "zarr")])
 def test_a_missing_extra_is_named(data, tmp_path, monkeypatch, module, name, extra):
     monkeypatch.setitem(sys.modules, module, None)

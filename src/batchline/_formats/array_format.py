@@ -16,7 +16,7 @@ from batchline._io.cache import EntryWriter
 from batchline._io.file import File
 from batchline._types import Indices, Sample
 
-SMALL_CHUNK = 2**18
+SMALL_CHUNK = 2**19
 _LARGE_CHUNK = 2**28  # more rows than this are cut apart, though each part then unpacks the same stored chunks
 _MOST_BYTES = 2**32
 _MOST_LISTED = 50
@@ -84,10 +84,10 @@ class ArrayFormat(Format):
     def chunk_rows(self, least: int = 1) -> int:
         """How many rows are decoded together. The order of a shuffle depends on it.
 
-        Small stored chunks are joined, as each of ours costs a file, but 256 are kept so that a shuffle mixes well.
+        Small stored chunks are joined, as each of ours costs a file, but 128 are kept so that a shuffle mixes well.
         """
         total, step = self.shape[0] * self.row_bytes, 1
-        size = min(total // 256, max(SMALL_CHUNK, total // 2**14), 2**24)
+        size = min(total // 128, max(SMALL_CHUNK, total // 2**14), 2**24)
         if self.is_sparse:  # its stored chunks do not end with rows, so those at the edges are unpacked twice
             size = max(size, min(4 * self._stored_bytes, 2**26))
         elif chunks := self.members[""].chunks:

@@ -3,7 +3,6 @@
 import functools
 import operator
 import os
-import re
 import sys
 from collections.abc import Callable, Mapping, Sequence, Sized
 from itertools import chain, compress
@@ -30,7 +29,6 @@ if TYPE_CHECKING:
 # Anything of the user's with a length and rows.
 Column: TypeAlias = Batch
 
-_ARRAY_PATH = re.compile(r"(?i)\.npy$|\.(h5|hdf5|h5ad)/.|\.zarr(/|$)")
 _IN_MEMORY = ("pandas", "polars", "pyarrow", "jax", "jaxlib", "xarray")
 
 
@@ -192,7 +190,7 @@ class Arrays(BuiltinDataset):
 def is_column(value: Column) -> bool:
     """Whether `Arrays` takes this as one of its arrays."""
     if isinstance(value, str | os.PathLike):
-        return bool(_ARRAY_PATH.search(os.fspath(value)))
+        return os.fspath(value).lower().endswith(".npy")  # a tuple of other paths is a dataset of paths
     return isinstance(value, list | range) or is_sparse(value) or bool(hasattr(value, "__array__") and np.ndim(value))
 
 
@@ -213,9 +211,10 @@ def _open(value: Column) -> Column:
     if is_a(value, "anndata.abc", "CSRDataset") or is_a(value, "anndata.abc", "CSCDataset"):
         value = value.group
     if isinstance(value, str | os.PathLike):
-        from batchline._formats.array_paths import is_stored_array
+        from batchline._formats.array_paths import is_stored_array, split_query
 
-        if (path := os.fspath(value)).lower().endswith(".npy") or not ("://" in path or is_stored_array(path)):
+        path = os.fspath(value)
+        if is_column(split_query(path)[0]) or not ("://" in path or is_stored_array(path)):
             return map_npy(path)
         from batchline._sources.stored_array import open_array
 
