@@ -361,6 +361,14 @@ def test_one_value_for_nulls_opens_every_kind_of_column(values, expected):
         assert whole(table)["v"] == values.to_pylist()
 
 
+@pytest.mark.parametrize("in_memory", [True, False])
+def test_lists_of_lists_may_be_required_or_null_in_either_mode(tmp_path, in_memory):
+    kind = pa.list_(pa.list_(pa.int32()))
+    schema = pa.schema([pa.field("required", kind, False), ("gaps", kind)])
+    parquet.write_table(pa.table([[[[1], [2, 3]]] * 2, [[[1], [2, 3]], None]], schema=schema), tmp_path / "t.parquet")
+    assert bl.Table(tmp_path, nulls=0, in_memory=in_memory)[1] == {"required": [[1], [2, 3]], "gaps": []}
+
+
 def test_dtypes_apply_to_a_samples_keys():
     columns = {"x": ["n", "f"], "y": "ok", "text": "n", "v": "v"}
     dtypes = {"x": np.float16, "y": "int8", "text": str, "v": "float32"}

@@ -48,6 +48,8 @@ def convert_chunk(
     for key, cell in empty.items():
         name = str(keys[key])
         array = types.filled(types.plain(table[name]), fields.fill(name))
+        if fields.fill(name) is not None:
+            array = types.emptied(array)
         types.refuse_nulls(array, name, place)
         if cell is None:
             columns[key] = Objects(array)

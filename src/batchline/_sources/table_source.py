@@ -132,7 +132,7 @@ class TableSource(ChunkedSource):
         table = schema.empty_table()
         for number in np.flatnonzero(self.counts).tolist():
             with contextlib.suppress(FormatError):  # which reading its rows will raise
-                table = pa.concat_tables([table, self._read_chunk(number, schema).table])
+                table = pa.concat_tables([table, self._read_chunk(number, schema).table], promote_options="default")
             if self._starts[number + 1] >= _FIRST_ROWS or table.nbytes >= _FIRST_BYTES:
                 break
         return table
