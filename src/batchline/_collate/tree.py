@@ -98,7 +98,9 @@ def map_leaves(function: Callable[[Sample], Sample], value: Sample, depth: int =
     kind = type(value)
     if kind is np.ndarray or kind.__name__ == "Tensor":
         return function(value)
-    if (kind is dict or kind is tuple) and flat_kinds(value):  # the commonest batch, whose walk costs as much as its copy
+    if (kind is dict or kind is tuple) and flat_kinds(
+        value
+    ):  # the commonest batch, whose walk costs as much as its copy
         items = value.values() if kind is dict else value
         if all(map(operator.is_, mapped := list(map(function, items)), items)):
             return value
