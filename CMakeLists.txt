@@ -14,7 +14,8 @@ foreach(module ${modules})
   get_filename_component(folder ${module} DIRECTORY)
   get_filename_component(name ${folder} NAME)
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
-  nanobind_add_module(${name} NOMINSIZE NB_DOMAIN batchline ${sources})
+  # FREE_THREADED promises that the module is safe without the GIL; docs/architecture.md says what that takes.
+  nanobind_add_module(${name} NOMINSIZE FREE_THREADED NB_DOMAIN batchline ${sources})
   target_include_directories(${name} PRIVATE native/include)
   target_include_directories(${name} SYSTEM PRIVATE ${Python_NumPy_INCLUDE_DIRS})
   # Fused multiply-adds would make results depend on the CPU.

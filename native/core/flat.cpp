@@ -42,9 +42,10 @@ nb::object column_of(nb::handle samples, PyObject* key, Py_ssize_t place) {
   nb::object column = checked(PyTuple_New(count));
   for (Py_ssize_t i = 0; i < count; ++i) {
     PyObject* sample = PyTuple_GET_ITEM(samples.ptr(), i);
-    PyObject* item = key ? PyDict_GetItem(sample, key) : PyTuple_GET_ITEM(sample, place);
-    if (!item) return nb::none();
-    PyTuple_SET_ITEM(column.ptr(), i, Py_NewRef(item));
+    // Not a borrowed reference, which another thread's write to the dict could free.
+    PyObject* item = key ? PyObject_GetItem(sample, key) : Py_NewRef(PyTuple_GET_ITEM(sample, place));
+    if (!item) return PyErr_Clear(), nb::none();
+    PyTuple_SET_ITEM(column.ptr(), i, item);
   }
   return column;
 }
@@ -55,12 +56,12 @@ nb::object collate_flat(nb::handle sequence, nb::callable otherwise) {
   PyObject* first = PyTuple_GET_ITEM(samples.ptr(), 0);
   const bool dicts = PyDict_CheckExact(first);
   if (!dicts && !PyTuple_CheckExact(first)) return nb::none();
-  const Py_ssize_t fields = PyObject_Size(first);
+  const nb::object keys = dicts ? checked(PyDict_Keys(first)) : nb::none();
+  const Py_ssize_t fields = PyObject_Size(dicts ? keys.ptr() : first);
   for (nb::handle sample : samples) {
     if (Py_TYPE(sample.ptr()) != Py_TYPE(first) || PyObject_Size(sample.ptr()) != fields) return nb::none();
   }
 
-  const nb::object keys = dicts ? checked(PyDict_Keys(first)) : nb::none();
   std::vector<nb::object> columns;
   for (Py_ssize_t f = 0; f < fields; ++f) {
     PyObject* key = dicts ? PyList_GET_ITEM(keys.ptr(), f) : nullptr;

@@ -14,7 +14,7 @@ namespace bl {
 namespace {
 
 // Invariant: of `queue_`, the first `begun_` entries are running or done and the rest wait. Only the consumer adds
-// and removes entries, with the GIL, so the threads touch no reference count.
+// and removes entries, as a Python thread, so the threads touch no reference count.
 class Gatherers {
  public:
   explicit Gatherers(int count) {
@@ -51,22 +51,22 @@ class Gatherers {
     return nb::make_tuple(entry.work.finish(), entry.seconds);
   }
 
+  // From any thread. The queue stays, since the consumer may be waiting in `take`, which then finishes by itself.
   void close() {
     if (getpid() != owner_) {
       // A fork has the threads' handles and waiters, but not the threads: joining or destroying those would hang.
       (void)shared_.release();
       return;
     }
+    std::vector<std::thread> threads;
     {
       const std::lock_guard lock(shared_->mutex);
+      threads.swap(shared_->threads);
       closed_ = true;
       ++changes_;
     }
     shared_->wanted.notify_all();
-    for (std::thread& thread : shared_->threads) thread.join();
-    shared_->threads.clear();
-    queue_.clear();
-    begun_ = 0;
+    for (std::thread& thread : threads) thread.join();
   }
 
  private:

@@ -2,6 +2,7 @@
 #include <sys/mman.h>
 
 #include <cstdlib>
+#include <mutex>
 #include <vector>
 
 #include "core.h"
@@ -19,9 +20,11 @@ struct Block {
   size_t size;
 };
 
-// Guarded by the GIL. Newest last, and never destroyed: arrays may die after static destructors have run.
+// Newest last, and never destroyed: arrays may die after static destructors have run.
 std::vector<Block>& idle = *new std::vector<Block>;
 size_t idle_bytes = 0;
+// Its holder makes no call to Python. A fork waits for such threads, so no child finds it locked.
+std::mutex idle_mutex;
 
 // While set, a function from a byte count to a uint8 array, which stands in for the pool on this thread.
 thread_local PyObject* allocator = nullptr;
@@ -36,6 +39,7 @@ void trim(size_t blocks, size_t bytes) {
 
 void give_back(PyObject* capsule) {
   const Block block{PyCapsule_GetPointer(capsule, nullptr), reinterpret_cast<size_t>(PyCapsule_GetContext(capsule))};
+  const std::lock_guard lock(idle_mutex);
   idle.push_back(block);
   idle_bytes += block.size;
   trim(kMostIdleBlocks, kMostIdleBytes);
@@ -45,12 +49,15 @@ Block take(size_t bytes) {
   // Eight sizes to each doubling, so that ragged batches find blocks too.
   const size_t step = size_t(1) << (60 - __builtin_clzll(bytes));
   const size_t size = (bytes + step - 1) / step * step;
-  for (size_t i = idle.size(); i-- > 0;) {
-    if (idle[i].size != size) continue;
-    const Block block = idle[i];
-    idle.erase(idle.begin() + i);
-    idle_bytes -= size;
-    return block;
+  {
+    const std::lock_guard lock(idle_mutex);
+    for (size_t i = idle.size(); i-- > 0;) {
+      if (idle[i].size != size) continue;
+      const Block block = idle[i];
+      idle.erase(idle.begin() + i);
+      idle_bytes -= size;
+      return block;
+    }
   }
   void* data = nullptr;
   if (posix_memalign(&data, size >= kHugeFrom ? 2 << 20 : 64, size)) throw std::bad_alloc();
@@ -106,7 +113,10 @@ void bind_memory(nb::module_& m) {
     if (!PyArray_Check(array.ptr())) throw nb::type_error("expected a NumPy array");
     return reinterpret_cast<uintptr_t>(PyArray_DATA(array_of(array)));
   });
-  m.def("free_idle_memory", [] { trim(0, 0); });
+  m.def("free_idle_memory", [] {
+    const std::lock_guard lock(idle_mutex);
+    trim(0, 0);
+  });
   m.def(
       "swap_allocator",
       [](nb::object function) {

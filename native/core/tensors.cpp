@@ -50,12 +50,11 @@ bool is_row_of(const Tensor& row, const Tensor& whole) {
          std::equal(row.shape, row.shape + row.ndim, whole.shape + 1);
 }
 
-bool stack_tensors(nb::handle sequence, nb::handle out) {
-  // What DLPack does not tell: a gradient to keep, or a conjugation or sign that is yet to be applied. The sign is
-  // that of a conjugate's imaginary part, which is contiguous only if it is a single number.
-  static PyObject* const requires_grad = PyUnicode_InternFromString("requires_grad");
-  static PyObject* const is_neg = PyUnicode_InternFromString("is_neg");
+// What DLPack does not tell: a gradient to keep, or a conjugation or sign that is yet to be applied. The sign is
+// that of a conjugate's imaginary part, which is contiguous only if it is a single number.
+PyObject *requires_grad, *is_neg;
 
+bool stack_tensors(nb::handle sequence, nb::handle out) {
   const nb::object tensors = checked(PySequence_Tuple(sequence.ptr()));
   const Exchange* exchange = exchange_of(Py_TYPE(out.ptr()));
   Tensor whole, row;
@@ -79,6 +78,10 @@ bool stack_tensors(nb::handle sequence, nb::handle out) {
 
 }  // namespace
 
-void bind_tensors(nb::module_& m) { m.def("stack_tensors", &stack_tensors); }
+void bind_tensors(nb::module_& m) {
+  requires_grad = PyUnicode_InternFromString("requires_grad");
+  is_neg = PyUnicode_InternFromString("is_neg");
+  m.def("stack_tensors", &stack_tensors);
+}
 
 }  // namespace bl
