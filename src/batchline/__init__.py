@@ -1,6 +1,7 @@
 """Fast, reproducible, resumable training batches for PyTorch, JAX and NumPy."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -32,6 +33,9 @@ if TYPE_CHECKING:
     from batchline._stream.stream import Stream
     from batchline._transforms.crops import CenterCrop, RandomResizedCrop
     from batchline._workers.numa import Numa
+
+if sys.version_info >= (3, 14):
+    importlib.import_module("batchline._workers.start_method")  # before a progress bar, say, can fix the default
 
 __version__ = "0.1.0"
 

@@ -25,6 +25,7 @@ from batchline._workers.pickling import PickledJob
 from batchline._workers.protocol import Job, PendingTask, ResultT, TaskT, WorkerConfig
 from batchline._workers.recovery import InFlight, RestartingPool, WorkerDeath
 from batchline._workers.slots import Slots, shared_progress_cells
+from batchline._workers.start_method import default_start_method
 from batchline._workers.transport import HELD_RESULT, MESSAGE, RELEASED, SHUTDOWN, TASK, read, send
 
 if TYPE_CHECKING:
@@ -118,8 +119,7 @@ class ProcessPool(RestartingPool[TaskT, ResultT]):
     def __init__(self, config: WorkerConfig, job: Job[TaskT, ResultT], slots: Slots) -> None:
         super().__init__(config, job)
         self._slots = slots
-        default = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
-        given = config.context or default
+        given = config.context or default_start_method()
         self._context = cast("DefaultContext", multiprocessing.get_context(given) if isinstance(given, str) else given)
         self._bindings = bindings(config.numa, config.count)
         self._next_worker = 0
