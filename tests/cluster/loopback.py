@@ -3,6 +3,7 @@
 As a script, `python loopback.py -m MODULE ...` or `python loopback.py FILE ...` runs a program under `bind_stores`.
 """
 
+import functools
 import os
 import runpy
 import signal
@@ -86,6 +87,13 @@ def bind_stores():
         construct(self, **options)
 
     TCPStore.__init__ = on_loopback
+
+
+def bind_jax_collectives():
+    """They would listen on the address of the machine's name."""
+    from jax._src.lib import _jax
+
+    _jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname=ADDRESS)
 
 
 def hush_ray():

@@ -8,16 +8,23 @@ import numpy as np
 
 from batchline._collate.tensors import to_array, to_tensor, torch_module
 from batchline._collate.tree import map_leaves
+from batchline._device.sharding import GlobalArrays, GlobalRows, for_axes
 from batchline._errors import require
 from batchline._types import Batch
 
 
-def converter(output: str | None, device: object = None) -> Callable[[Batch], Batch] | None:
-    """The function that gives a batch this kind. For JAX it also starts the copy to `device`."""
+def converter(
+    output: str | None, device: object = None, rows: GlobalRows | None = None
+) -> Callable[[Batch], Batch] | None:
+    """The function that gives one pass's batches this kind. For JAX it also starts the copy to `device`."""
     if output is None:
         return None
     if output == "jax":
-        return partial(map_leaves, partial(_to_jax, require("jax", "jax"), jax_device(device)))
+        jax, device = require("jax", "jax"), jax_device(device)
+        if rows is None:
+            return partial(map_leaves, partial(_to_jax, jax, lambda x: jax.device_put(x, for_axes(device, x.ndim))))
+        arrays = GlobalArrays(device, rows)
+        return lambda batch: arrays.checked(map_leaves(partial(_to_jax, jax, arrays.put), batch))
     if output == "torch":
         torch_module()
     return partial(map_leaves, to_tensor if output == "torch" else to_array)
@@ -34,10 +41,10 @@ def jax_device(device: object) -> object:
         raise ValueError(f"JAX has no device {device!r}: {error}") from None
 
 
-def _to_jax(jax: ModuleType, device: object, leaf: Batch) -> Batch:
+def _to_jax(jax: ModuleType, put: Callable[[Batch], Batch], leaf: Batch) -> Batch:
     leaf = to_array(leaf)
     if not isinstance(leaf, np.ndarray | np.number | np.bool_):
-        return jax.device_put(leaf, device) if isinstance(leaf, jax.Array) else leaf
+        return put(leaf) if isinstance(leaf, jax.Array) else leaf
     array = np.asarray(leaf)
     if array.dtype.kind not in "biufc" and array.dtype.type.__module__ != "ml_dtypes":
         return leaf
@@ -52,4 +59,4 @@ def _to_jax(jax: ModuleType, device: object, leaf: Batch) -> Batch:
                     f"JAX narrows {array.dtype} to {narrow}, which cannot hold the {value} in a field of shape "
                     f"{array.shape}; set jax_enable_x64, or use output='numpy'"
                 )
-    return jax.device_put(array, device)
+    return put(array)

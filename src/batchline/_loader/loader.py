@@ -8,6 +8,7 @@ from typing import Literal, Self, cast
 from batchline._collate.fieldwise import Spec
 from batchline._context.ranks import Ranks
 from batchline._errors import EmptyError, Error, integer
+from batchline._loader.global_batches import check_shapes, checked_rows, spans_processes
 from batchline._loader.indexed import IndexedProducer
 from batchline._loader.iterator import EpochIterator, LoaderContext
 from batchline._loader.job import IndexedJob, WorkerInit
@@ -74,7 +75,8 @@ class DataLoader:
         presplit: Whether an iterable sampler or an `IterableDataset` already gives each rank its own share.
         even_steps: Give every rank the same number of steps.
         output: "numpy", "torch" or "jax". `None` means torch where samples hold tensors or there is a device.
-        device: Where batches are copied to, one step ahead of their use.
+        device: Where batches are copied to, one step ahead of their use. A JAX sharding that spans processes
+            gives global arrays, and decides the rank.
         pin_memory: Put batches in pinned memory.
     """
 
@@ -115,6 +117,10 @@ class DataLoader:
         batching = batching.padded() if flag("pad_last", pad_last) else batching
         errors = ErrorPolicy.checked(on_error, max_errors)
         ranks = Placement(distributed, rank, world_size)
+        if rows := checked_rows(device, ranks.given, batching.batch_size):
+            ranks = Placement(None, rows.rank, rows.world_size)
+        if seed is None and spans_processes(device):
+            seed = 0  # replicas must agree, also where they are the only rank
         if worker_init_fn is not None and not callable(worker_init_fn):
             raise TypeError(f"worker_init_fn must be a function, not {worker_init_fn!r}")
         if worker_init_fn is not None and backend == "auto":
@@ -136,7 +142,9 @@ class DataLoader:
 
             self._producer = stream_producer(dataset, processing, batching, ranks, workers, worker_init_fn)
         self._tracker = EpochTracker(None if seed is None else _seed(seed), ranks)
-        staging = checked_staging(output, device, pin_memory)
+        if rows:
+            check_shapes(rows, batching, processing, self._producer.length)
+        staging = checked_staging(output, device, pin_memory, rows)
         self._context = LoaderContext(self._tracker, ranks, workers, staging, errors)
         if workers.adaptive:
             from batchline._loader.adaptive import Tuner

@@ -114,6 +114,7 @@ class Placement:
             self._known, self._distributed = Ranks(group.rank(), group.size()), True
         elif distributed is False:
             self._known = Ranks()
+        self.given = self._known
 
     def __call__(self) -> Ranks:
         if self._known is not None:

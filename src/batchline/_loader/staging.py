@@ -6,6 +6,8 @@ from time import perf_counter
 from typing import Protocol
 
 from batchline._context.running import WorkerInfo
+from batchline._context.user_code import is_a
+from batchline._device.sharding import GlobalRows, is_sharding
 from batchline._errors import choice
 from batchline._loader.options import flag
 from batchline._loader.producer import Loaded, Result, is_empty
@@ -61,10 +63,10 @@ class _StagingJob:
 
 
 class DeviceStaging(Staging):
-    def __init__(self, output: str, device: object, pin: bool) -> None:
+    def __init__(self, output: str, device: object, pin: bool, rows: GlobalRows | None = None) -> None:
         from batchline._device.output import converter
 
-        self._convert = converter(output, device)
+        self._convert = converter(output, device, rows)
         self._transfer = None
         self.threaded = pin or device is not None
         if self.threaded and output == "torch":
@@ -80,13 +82,16 @@ class DeviceStaging(Staging):
         return begun if self._transfer is None else self._transfer.finish(begun)
 
 
-def checked_staging(output: str | None, device: object, pin_memory: bool) -> Callable[[], Staging] | None:
+def checked_staging(
+    output: str | None, device: object, pin_memory: bool, rows: GlobalRows | None = None
+) -> Callable[[], Staging] | None:
     """What makes each pass's staging, or `None` if batches go out as they are."""
     choice("output", output, None, "numpy", "torch", "jax")
     pin = flag("pin_memory", pin_memory)
     if output is None and not pin and device is None:
         return None
-    output = output or "torch"
+    for_jax = is_sharding(device) or is_a(device, "jax", "Device")
+    output = output or ("jax" if for_jax else "torch")
     if (pin and output != "torch") or (device is not None and output == "numpy"):
         raise ValueError(f"{'pin_memory' if pin else 'device'} cannot go with output={output!r}")
     from batchline._device.output import converter
@@ -97,4 +102,4 @@ def checked_staging(output: str | None, device: object, pin_memory: bool) -> Cal
 
         found = None if device is None else torch_device(device)
         device, pin = None if found is None or found.type == "cpu" else found, pin and can_pin()
-    return partial(DeviceStaging, output, device, pin)
+    return partial(DeviceStaging, output, device, pin, rows)
