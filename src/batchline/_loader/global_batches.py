@@ -52,12 +52,12 @@ def check_shapes(
         return
     if batching.batched:
         raise ValueError(f"{_WHY}, so it cannot go with a batch_sampler: use batch_size and a sampler")
-    if processing.on_error == "skip":
-        raise ValueError(f"{_WHY}, and on_error='skip' shortens them: use on_error='replace'")
+    if processing.on_error == "skip" and not batching.pad_last:
+        raise ValueError(f"{_WHY}, and on_error='skip' shortens them: use on_error='replace', or pad_last=True")
     for collate in functions_in("collate_fn", processing.collate_spec):
         if rows.world_size > 1 and isinstance(collate, Pad | PadRecords) and collate._length is None:
             raise ValueError(f"{_WHY}, so {type(collate).__name__} needs a length=")
-    if batching.drop_last:
+    if batching.drop_last or batching.pad_last:
         return
     with contextlib.suppress(TypeError):  # a stream may have no length
         if (epoch := length()).samples == epoch.steps * (batching.batch_size or 1):

@@ -20,6 +20,7 @@ from batchline._order.protocol import SamplerHooks
 from batchline._sources.layout import shuffler
 from batchline._types import StateDict
 from batchline._workers.manager import WorkerLease
+from batchline._workers.protocol import Job, WorkerConfig, is_free_threaded
 
 if TYPE_CHECKING:
     from batchline._sources.look_ahead import LookAhead
@@ -43,6 +44,21 @@ class IndexedProducer(SavingProducer):
         self._epoch_before: int | None = None  # of a sampler to which it matters whether an epoch has begun
         self._spent = False
         self._left_at = 0  # an iterable sampler's own `epoch`, when the loader last touched it
+
+    def needs_processes(self) -> bool:
+        if not self.runs_user_code or not is_free_threaded():
+            return self.runs_user_code
+        from batchline._loader.free_threads import can_isolate
+
+        return not can_isolate(self.job)
+
+    def _job_for(self, config: WorkerConfig) -> Job[Task, Loaded]:
+        """A job that seeds the global generators gets threads only from "auto", where `can_isolate` allows it."""
+        if config.backend != "threads" or not self.job.seeded or not (config.count or config.adaptive):
+            return self.job
+        from batchline._loader.free_threads import IsolatedJob
+
+        return IsolatedJob(self.job)
 
     @property
     def plan(self) -> Plan:
@@ -151,7 +167,7 @@ class IndexedProducer(SavingProducer):
         # Running an iterable sampler early could change it, and threads have one dataset, in one epoch at a time.
         can_guess = config.persistent and not self._iterable and not (config.backend == "threads" and job.epoch_hooks)
         following = self._tasks(plan, Position(here.seed, here.epoch + 1)) if can_guess else ()
-        results = lease.run(job, self._tasks(plan, here), following)
+        results = lease.run(self._job_for(config), self._tasks(plan, here), following)
         if self._iterable or config.backend == "ray" or (layout := job.source.layout()) is None or not layout.cached:
             return results
         from batchline._sources.look_ahead import LookAhead

@@ -43,7 +43,7 @@ class LoaderContext:
 
     def settled(self, producer: BatchProducer, off_thread: bool = False) -> WorkerConfig:
         """The workers for a pass; under "adaptive", the fewest that may run."""
-        config = settled(self.workers, self.ranks(), producer.runs_user_code, off_thread)
+        config = settled(self.workers, self.ranks(), producer.needs_processes(), off_thread)
         return replace(config, groups=producer.may_run_ahead and config.prefetch_factor > 1)
 
 

@@ -32,7 +32,7 @@ class BatchJob(AssemblingJob):
     """Seeds, transforms and collates. With `seeded`, the user's code finds the global generators seeded."""
 
     def __init__(self, dataset: object, processing: Processing, seeded: bool, worker_init_fn: WorkerInit) -> None:
-        self.dataset, self.processing, self._seeded, self._worker_init_fn = dataset, processing, seeded, worker_init_fn
+        self.dataset, self.processing, self.seeded, self._worker_init_fn = dataset, processing, seeded, worker_init_fn
         self.pass_seed = 0  # the epoch's seed in the pass that starts the workers
         self._own_process = False
         self.cold, self._probe = 1, Probe(processing.step_times)
@@ -51,7 +51,7 @@ class BatchJob(AssemblingJob):
 
     def load(self, readers: Readers, task: Task) -> Loaded:
         outer = running.scope
-        restore = mark_globals() if self._seeded and not self._own_process else None
+        restore = mark_globals() if self.seeded and not self._own_process else None
         try:
             if perf_counter() < self._probe.due:
                 return Assembly(self, readers, task).run()
@@ -64,7 +64,7 @@ class BatchJob(AssemblingJob):
                 restore()
 
     def seed(self, key: int) -> None:
-        if self._seeded:
+        if self.seeded:
             seed_globals(mix(key, GLOBALS))
             for number, seed in enumerate(self._seed_hooks):
                 seed(mix(key, DATASET, number) >> 32)
@@ -77,7 +77,7 @@ class IndexedJob(BatchJob):
         super().__init__(dataset, processing, seeded, worker_init_fn)
         self._epoch: int | None = None
         self._adapt()
-        self._seeded = seeded and self.runs_user_code
+        self.seeded = seeded and self.runs_user_code
 
     def _adapt(self) -> None:
         """Again in each worker process, which has a copy of the dataset that `worker_init_fn` may have changed."""
@@ -139,7 +139,7 @@ class IndexedJob(BatchJob):
             except Exception:
                 pass  # the long way finds the sample, and names it
         self.enter_epoch(task.epoch)
-        unseeded_torch = self._seeded and "torch" not in sys.modules
+        unseeded_torch = self.seeded and "torch" not in sys.modules
         loaded = self.load(self._readers, task)
         # If a sample was the first to import PyTorch, it found that unseeded.
         return self.load(self._readers, task) if unseeded_torch and "torch" in sys.modules else loaded

@@ -289,7 +289,7 @@ class DataLoader:
     def _workers(self) -> WorkerConfig:
         """Those of the latest pass, or else of the first."""
         context = self._context
-        return context.meter.config or settled(context.workers, Ranks(), self._producer.runs_user_code, False)
+        return context.meter.config or settled(context.workers, Ranks(), self._producer.needs_processes(), False)
 
     def __repr__(self) -> str:
         config = self._workers()

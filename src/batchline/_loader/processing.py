@@ -29,6 +29,15 @@ class Processing:
         self._collate = as_collate(collate_fn) if batched else as_transform(collate_fn)
         self._may_mix_kinds = not batched or callable(collate_fn)
 
+    @property
+    def specs(self) -> tuple[Spec, Spec, Spec]:
+        return self.transform_spec, self.collate_spec, self.batch_transform_spec
+
+    def with_specs(self, transform: Spec, collate_fn: Spec, batch_transform: Spec) -> "Processing":
+        other = Processing(transform, collate_fn, self.batched, self.on_error, batch_transform)
+        other.padded_size = self.padded_size
+        return other
+
     def collate(self, samples: list[Sample]) -> Batch:
         given = samples if self.batched else samples[0]
         batch = given if self._collate is None else self._collate(given)

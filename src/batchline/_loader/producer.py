@@ -39,6 +39,10 @@ class BatchProducer(Protocol):
     reading: str = INDEXED
     may_run_ahead: bool = False  # whether making tasks further ahead than `prefetch_factor` says changes nothing
 
+    def needs_processes(self) -> bool:
+        """Whether the backend "auto" means processes."""
+        return self.runs_user_code
+
     def run(self, state: IteratorState, lease: WorkerLease, loop: Loop) -> Iterator[Result]:
         """Each step from `state.position` on, with its batch. `loop` is the event loop of an `async for`.
 

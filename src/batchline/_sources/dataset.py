@@ -91,19 +91,19 @@ def is_indexed(data: object, sized: bool = True) -> TypeGuard[Dataset]:
 
 def hooks(dataset: object, name: str) -> list[Callable[[int], object]]:
     """The `set_epoch` or `seed` methods of a dataset and of those that it wraps. Their order decides their seeds."""
-    unique = {id(part): part for part in _walk(dataset)}
+    unique = {id(part): part for part in walk(dataset)}
     return [method for part in unique.values() if callable(method := getattr(part, name, None))]
 
 
 def draws_at_random(dataset: object) -> bool:
     """Whether one of our datasets within this one must be read sample by sample, each under its own random key."""
-    return any(isinstance(part, BuiltinDataset) and part._draws for part in _walk(dataset))
+    return any(isinstance(part, BuiltinDataset) and part._draws for part in walk(dataset))
 
 
-def _walk(dataset: object) -> Iterator[object]:
+def walk(dataset: object) -> Iterator[object]:
     yield dataset
     for part in _parts(dataset):
-        yield from _walk(part)
+        yield from walk(part)
 
 
 def _parts(dataset: object) -> Iterable[object]:

@@ -1,5 +1,6 @@
 """What passes between the loader and a pool of workers."""
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Generic, Protocol, TypeAlias, TypeVar
@@ -15,6 +16,11 @@ from batchline._workers.numa import Numa
 
 if TYPE_CHECKING:
     from multiprocessing.context import BaseContext
+
+
+def is_free_threaded() -> bool:
+    """Asked for each pass, since importing an extension module can turn the GIL on."""
+    return sys.version_info >= (3, 13) and not sys._is_gil_enabled()
 
 
 class WorkerTask(Protocol):
