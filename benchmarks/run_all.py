@@ -10,6 +10,7 @@ from pathlib import Path
 SCRIPTS = {
     "arrays": "Arrays",
     "workers": "Process workers",
+    "free_threads": "Free-threaded Python",
     "waiting": "Adaptive workers and stats()",
     "device": "Copies to a GPU",
     "samplers": "Samplers",

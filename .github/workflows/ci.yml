@@ -20,7 +20,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        python: ["3.11", "3.12", "3.13"]
+        python: ["3.11", "3.12", "3.13", "3.14"]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -39,7 +39,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.13"
-      - run: python -m pip install build "cibuildwheel>=3,<4"
+      - run: python -m pip install build "cibuildwheel>=3.2,<4"
       - run: python -m build --sdist
       - name: Build the wheels from the sdist, and test them
         run: cibuildwheel --output-dir dist dist/batchline-*.tar.gz

@@ -10,7 +10,7 @@ import multiprocessing.context
 # Any use of multiprocessing, such as a progress bar's lock, fixes the default as if the program had chosen it. To tell
 # the two apart, the default gets a context object of its own, which acts as the usual one. So this module is imported
 # with the package.
-_UNCHOSEN = multiprocessing.context.ForkServerContext()
+_UNCHOSEN: object = multiprocessing.context.ForkServerContext()
 _contexts = vars(vars(multiprocessing.context)["_default_context"])
 if type(_contexts.get("_default_context")) is type(_UNCHOSEN):
     _contexts["_default_context"] = _UNCHOSEN
