@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from batchline._context.running import draw_key
 from batchline._errors import choice, integer, require
+from batchline._native.core import empty
 from batchline._types import Sample
 
 if TYPE_CHECKING:
@@ -54,7 +55,7 @@ class Decode:
         return f"Decode({self._rate}, mono={self._mono}, seconds={self._seconds}, random={self._random})"
 
     def __call__(self, sound: Sample) -> NDArray[np.float32]:
-        from batchline._formats.media.sound import check_size, open_sound
+        from batchline._formats.media.sound import check_size, open_sound, read_samples
 
         key = draw_key() if self._random else 0
         with open_sound(sound) as opened:
@@ -64,33 +65,39 @@ class Decode:
             channels = 1 if self._mono else opened.channels
             check_size(count * channels)
             start = key % max(total - count + 1, 1)
-            samples = self._stretch(opened, rate, start, min(start + count, total))
-        if samples.shape[1] < count or not samples.flags.c_contiguous:
-            whole = np.zeros((channels, count), np.float32)
-            whole[:, : samples.shape[1]] = samples
-            samples = whole
+            # From the pool of batch memory: the page faults of a new array cost as much as a spectrogram.
+            samples, real = empty((channels, count), np.float32), min(count, total)
+            if rate == opened.rate:
+                _convert(read_samples(opened, start, start + real), samples[:, :real])
+            else:
+                _resample(opened, rate, start, samples[:, :real])
+        samples[:, real:] = 0
         return samples[0] if self._mono else samples
 
-    def _stretch(self, sound: "Sound", rate: int, start: int, stop: int) -> NDArray[np.float32]:
-        """Samples `start` to `stop` of the whole sound at `rate`."""
-        if rate == sound.rate:
-            return self._read(sound, start, stop)
-        # Resampling must begin where a sample of each rate coincides, and early enough for the filter to fill.
-        periods, reach = math.gcd(rate, sound.rate), _FILTER_REACH * -(-rate // sound.rate)
-        period = max(start - reach, 0) * periods // rate
-        first, skipped = period * sound.rate // periods, period * rate // periods
-        samples = self._read(sound, first, min(-(-(stop + reach) * sound.rate // rate), sound.length))
-        resample = require("soxr", "audio").resample
-        return np.stack([resample(channel, sound.rate, rate)[start - skipped : stop - skipped] for channel in samples])
 
-    def _read(self, sound: "Sound", start: int, stop: int) -> NDArray[np.float32]:
-        from batchline._formats.media.sound import read_samples
+def _resample(sound: "Sound", rate: int, start: int, out: NDArray[np.float32]) -> None:
+    """Fill `out` with the samples from `start` on of the whole sound at `rate`."""
+    from batchline._formats.media.sound import read_samples
 
-        samples = read_samples(sound, start, stop)
-        if not self._mono or len(samples) == 1:
-            return samples
-        mixed = samples[0] + samples[1]  # NumPy's mean is several times slower over interleaved channels
-        for channel in samples[2:]:
-            mixed += channel
-        mixed /= len(samples)
-        return mixed[None]
+    # Resampling must begin where a sample of each rate coincides, and early enough for the filter to fill.
+    periods, reach = math.gcd(rate, sound.rate), _FILTER_REACH * -(-rate // sound.rate)
+    period, stop = max(start - reach, 0) * periods // rate, start + out.shape[1]
+    first, skipped = period * sound.rate // periods, period * rate // periods
+    stored = read_samples(sound, first, min(-(-(stop + reach) * sound.rate // rate), sound.length))
+    _convert(stored, samples := empty((len(out), stored.shape[1]), np.float32))
+    for channel, target in zip(samples, out, strict=True):
+        resampled = require("soxr", "audio").resample(channel, sound.rate, rate)[start - skipped : stop - skipped]
+        # soxr may round the length down where we round it up, as for a sound of half a sample.
+        target[: len(resampled)], target[len(resampled) :] = resampled, 0
+
+
+def _convert(stored: np.ndarray, out: NDArray[np.float32]) -> None:
+    """Fill `out` with floats: each channel's, or if it has room for just one, their mean."""
+    scale = np.float32(2.0 ** (1 - 8 * stored.itemsize) if stored.dtype.kind == "i" else 1)
+    if len(out) == len(stored):
+        np.multiply(stored, scale, out=out, dtype=np.float32)
+        return
+    np.add(stored[0], stored[1], out=out[0], dtype=np.float32)  # NumPy's mean is slow over interleaved channels
+    for channel in stored[2:]:
+        np.add(out[0], channel, out=out[0], dtype=np.float32)
+    out *= scale / np.float32(len(stored))

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from batchline._collate.tree import is_tensor
 from batchline._errors import choice, integer
+from batchline._native.core import empty
 from batchline._native.media import Spectrogram
 from batchline._types import Sample
 from batchline.audio._decode import Decode
@@ -48,7 +49,7 @@ class LogMel:
 
     def __call__(self, sound: Sample) -> NDArray[np.float32]:
         samples = self._samples(sound)
-        out = np.empty((*samples.shape[:-1], self._mels, samples.shape[-1] // self._hop), np.float32)
+        out = empty((*samples.shape[:-1], self._mels, samples.shape[-1] // self._hop), np.float32)
         spectrogram = _spectrogram(self._rate, self._size, self._hop, self._mels, self._scale)
         if not all(map(spectrogram.run, np.atleast_2d(samples), out.reshape(-1, *out.shape[-2:]))):
             raise ValueError("LogMel was given samples that are not finite, or far outside -1 to 1")

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 import av
 import numpy as np
 from av.audio.plane import AudioPlane
-from numpy.typing import NDArray
 
 from batchline._errors import FormatError
 from batchline._formats.media import containers
 from batchline._formats.media.file import MediaFile, cut_short
+from batchline._native.core import empty
 
 if TYPE_CHECKING:
     from av.container import InputContainer
@@ -76,7 +76,7 @@ def _configure(decoder: av.CodecContext) -> None:
     decoder.options = {"err_detect": "explode", "max_pixels": str(MOST_PIXELS)}
 
 
-def decode_frames(codec: str, data: bytes, expected: int, header: bytes | None = None) -> NDArray[np.float32]:
+def decode_frames(codec: str, data: bytes, expected: int, header: bytes | None = None) -> np.ndarray:
     """Whole frames of sound, laid end to end. As one packet they need no demuxer, which costs as much as the codec."""
     decoder = av.CodecContext.create(codec, "r")
     _configure(decoder)
@@ -90,7 +90,7 @@ def decode_frames(codec: str, data: bytes, expected: int, header: bytes | None =
     return samples_of(frames)
 
 
-def samples_of(frames: Sequence[av.AudioFrame]) -> NDArray[np.float32]:
+def samples_of(frames: Sequence[av.AudioFrame]) -> np.ndarray:
     """Channels × time, in any order in memory."""
     name, channels = frames[0].format.name, frames[0].layout.nb_channels
     if (dtype := _SAMPLE_TYPES.get(name.removesuffix("p"))) is None:
@@ -100,7 +100,5 @@ def samples_of(frames: Sequence[av.AudioFrame]) -> NDArray[np.float32]:
     planes, width = (channels, 1) if name.endswith("p") else (1, channels)
     views = ((memoryview(AudioPlane(frame, plane)), frame.samples) for plane in range(planes) for frame in frames)
     pieces = [np.frombuffer(view, dtype, count * width) for view, count in views]
-    samples = np.concatenate(pieces, dtype=np.float32, casting="unsafe")
-    if dtype.kind == "i":
-        samples *= 2.0 ** (1 - 8 * dtype.itemsize)
+    samples = np.concatenate(pieces, out=empty(sum(map(len, pieces)), dtype))
     return samples.reshape(planes, -1) if width == 1 else samples.reshape(-1, width).T

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from batchline._errors import FormatError
 from batchline._formats.media.ffmpeg import decode_frames
@@ -56,7 +55,7 @@ class Flac:
             finding = f"its header announces {stated:,} samples, and its frames hold {self.length:,}"
             raise cut_short(finding) if stated > self.length else FormatError(f"the file is damaged: {finding}")
 
-    def read(self, start: int, stop: int) -> NDArray[np.float32]:
+    def read(self, start: int, stop: int) -> np.ndarray:
         first = self._frame_with(start)[0] if start else self._start
         last = self._frame_with(stop - 1)[1] if stop < self.length else self._end
         data = self._file.read(first.byte, last.byte - first.byte)

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
 
 from batchline._errors import FormatError
 from batchline._formats.media.ffmpeg import samples_of
@@ -38,7 +37,7 @@ class M4a:
                 last -= 1
             self.length += (last - self._first_packet - 1) * self._size + self._decoded(last, last + 1)[0].samples
 
-    def read(self, start: int, stop: int) -> NDArray[np.float32]:
+    def read(self, start: int, stop: int) -> np.ndarray:
         head = self._first.samples
         first, last = max(start - head, 0) // self._size, -(-(stop - head) // self._size)
         frames = self._decoded(self._first_packet + 1 + first, self._first_packet + 1 + last) if stop > head else []

@@ -6,7 +6,6 @@ from array import array
 from bisect import bisect_right
 
 import numpy as np
-from numpy.typing import NDArray
 
 from batchline._errors import FormatError
 from batchline._formats.media.ffmpeg import decode_frames
@@ -41,7 +40,7 @@ class Mp3:
         self._skipped, padding = self._read_tag(head, 4 + ((9, 17), (17, 32))[mpeg1][self.channels - 1])
         self.length = max((len(self._bounds) - 1) * self._frame_samples - self._skipped - padding, 0)
 
-    def read(self, start: int, stop: int) -> NDArray[np.float32]:
+    def read(self, start: int, stop: int) -> np.ndarray:
         start, stop, bounds = start + self._skipped, stop + self._skipped, self._bounds
         # A frame's sound overlaps that of the two before it.
         overlapped = max(start // self._frame_samples - 2, 0)

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 import numpy as np
 import soundfile
-from numpy.typing import NDArray
 
 from batchline._errors import FormatError
 from batchline._formats.media import containers
 from batchline._formats.media.file import MediaFile
+from batchline._native.core import empty
 
 # After a seek, Opus takes this long to forget that it has not heard the start.
 _WARM_UP_SECONDS = 1
@@ -48,13 +48,15 @@ class SndFile:
         # A seek into the last page of Vorbis arrives at the wrong sample.
         self._furthest_seek = last_page - _LONGEST_VORBIS_BLOCK if reader.subtype == "VORBIS" else self.length
 
-    def read(self, start: int, stop: int) -> NDArray[np.float32]:
+    def read(self, start: int, stop: int) -> np.ndarray:
         reader, first = self._reader, self._next
         warm_up = _WARM_UP_SECONDS * self.rate if reader.subtype == "OPUS" else 0
         if not first <= start <= first + warm_up:
             first = reader.seek(max(min(start - warm_up, self._furthest_seek), 0))
         begin = os.lseek(self._fd, 0, os.SEEK_CUR) - _OGG_READ_AHEAD if first else 0
-        samples = reader.read(stop - first, "float32", always_2d=True)
+        # libsndfile reads 16 bits in one piece, but converts them through a small buffer.
+        dtype = np.int16 if reader.subtype == "PCM_16" else np.float32
+        samples = reader.read(stop - first, out=empty((stop - first, self.channels), dtype))
         self._next = stop
         if reader.format == "OGG":
             containers.check_ogg_pages(self._file, max(begin, 0), os.lseek(self._fd, 0, os.SEEK_CUR))

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from batchline._errors import FormatError
 from batchline._formats.media.ffmpeg import open_track
@@ -27,8 +26,8 @@ class Sound(Protocol):
     channels: int
     length: int
 
-    def read(self, start: int, stop: int) -> NDArray[np.float32]:
-        """Channels × time. Call it through `read_samples`."""
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """Channels × time: floats, or integers that fill their type's range. Call it through `read_samples`."""
 
 
 class SoundFacts(NamedTuple):
@@ -67,7 +66,7 @@ def check_size(samples: int) -> None:
         raise FormatError(f"it would take {samples:,} samples, and the limit is {MOST_SAMPLES:,}: read fewer seconds")
 
 
-def read_samples(sound: Sound, start: int, stop: int) -> NDArray[np.float32]:
+def read_samples(sound: Sound, start: int, stop: int) -> np.ndarray:
     check_size((stop - start) * sound.channels)
     samples = sound.read(start, stop)
     if samples.shape != (sound.channels, stop - start):
