@@ -26,6 +26,7 @@ SCRIPTS = {
     "recipes": "Image recipes",
     "images_parity": "The crops beside torchvision's",
     "vision_parity": "Images beside torchvision's",
+    "media": "Sound and video",
     "dropin": "The drop-in for PyTorch",
     "umap_fit": "UMAP",
     "umap_scale": "UMAP at ten times the rows",
