@@ -56,6 +56,12 @@ void make_regression(bl::Regression* self, std::vector<size_t> widths, float gai
   new (self) bl::Regression(std::move(widths), gain);
 }
 
+void set_basis(bl::Regression& self, size_t layer, Array<const float, 2> basis) {
+  expect(layer < self.widths().size() - 1, "there is no such layer");
+  expect(basis.shape(0) == self.widths()[layer] + 1 && basis.shape(1) == basis.shape(0), "the basis does not fit");
+  self.set_basis(layer, basis.data());
+}
+
 float step(bl::Regression& self, Array<float, 1> parameters, Array<const float, 2> inputs,
            Array<const float, 2> targets, float rate, float beta1, float beta2, float decay, bl::Team& team) {
   expect(parameters.size() == self.size(), "the parameters do not fit the widths");
@@ -78,6 +84,7 @@ NB_MODULE(umap, m) {
   nb::class_<bl::Regression>(m, "Regression")
       .def("__init__", make_regression, "widths"_a, "gain"_a)
       .def_static("available", bl::Regression::available)
+      .def("set_basis", set_basis, "layer"_a, "basis"_a)
       .def("step", step, "parameters"_a.noconvert(), "inputs"_a, "targets"_a, "rate"_a, "beta1"_a, "beta2"_a,
            "decay"_a, "team"_a);
 }

@@ -2,6 +2,7 @@
 // each thread takes whole rows of the batch through all the layers.
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <utility>
 
 #include "umap.h"
@@ -10,6 +11,7 @@
 #include <immintrin.h>
 
 #define BL_FMA __attribute__((target("avx2,fma")))
+#define BL_AVX512 __attribute__((target("avx512f")))
 
 namespace bl {
 namespace {
@@ -62,8 +64,42 @@ BL_FMA inline void multiply_tile(const Product& job, size_t row, size_t column) 
   }
 }
 
+// The same sums in the same order as `multiply_tile`, so the results do not depend on the CPU.
+constexpr size_t kWideRows = 8, kWideColumns = 48;
+template <int Rows>
+BL_AVX512 void multiply_wide_tile(const Product& job, size_t row, size_t column) {
+  const __m512 zero = _mm512_setzero_ps();
+  const size_t row_stride = job.row_stride, depth_stride = job.depth_stride, width = job.width;
+  __m512 sums[3 * Rows];
+#pragma GCC unroll 24
+  for (int s = 0; s < 3 * Rows; ++s) sums[s] = job.bias ? _mm512_loadu_ps(job.bias + column + s % 3 * 16) : zero;
+  const float *left = job.left + row * row_stride, *right = job.right + column;
+  for (size_t k = job.depth; k; --k, left += depth_stride, right += width) {
+    const __m512 parts[] = {_mm512_loadu_ps(right), _mm512_loadu_ps(right + 16), _mm512_loadu_ps(right + 32)};
+#pragma GCC unroll 24
+    for (int s = 0; s < 3 * Rows; ++s) {
+      sums[s] = _mm512_fmadd_ps(_mm512_set1_ps(left[s / 3 * row_stride]), parts[s % 3], sums[s]);
+    }
+  }
+  const float* gate = job.gate;
+  float* out = job.out;
+  const bool relu = job.relu;
+#pragma GCC unroll 24
+  for (int s = 0; s < 3 * Rows; ++s) {
+    const size_t at = (row + s / 3) * width + column + s % 3 * 16;
+    const __mmask16 open = gate ? _mm512_cmp_ps_mask(_mm512_loadu_ps(gate + at), zero, _CMP_GT_OQ) : 0xffff;
+    _mm512_storeu_ps(out + at, relu ? _mm512_maskz_max_ps(open, zero, sums[s]) : _mm512_maskz_mov_ps(open, sums[s]));
+  }
+}
+
 BL_FMA void multiply(const Product& job) {
-  for (size_t column = 0; column < job.width; column += Regression::kAlign) {
+  size_t column = 0;
+  for (; __builtin_cpu_supports("avx512f") && column + kWideColumns <= job.width; column += kWideColumns) {
+    size_t row = 0;
+    for (; row + kWideRows <= job.rows; row += kWideRows) multiply_wide_tile<kWideRows>(job, row, column);
+    for (; row < job.rows; ++row) multiply_wide_tile<1>(job, row, column);
+  }
+  for (; column < job.width; column += Regression::kAlign) {
     size_t row = 0;
     for (; row + 6 <= job.rows; row += 6) multiply_tile<6>(job, row, column);
     for (; row + 2 <= job.rows; row += 2) multiply_tile<2>(job, row, column);
@@ -75,19 +111,22 @@ BL_FMA void add(float* __restrict total, const float* __restrict part, size_t co
   for (size_t i = 0; i < count; ++i) total[i] += part[i];
 }
 
-BL_FMA void adam_step(float* values, const float* gradient, float* mean, float* square, size_t count, const Adam adam,
-                      size_t step) {
+// Replaces the gradient with the step that Adam takes for it.
+BL_FMA void adam_step(float* gradient, float* mean, float* square, size_t count, const Adam adam, size_t step) {
   const float rate = adam.rate / float(1 - std::pow(double(adam.beta1), double(step)));
   const float unbias = 1 / float(1 - std::pow(double(adam.beta2), double(step)));
   for (size_t i = 0; i < count; i += 8) {
     const __m256 g = _mm256_loadu_ps(gradient + i);
     const __m256 m = adam.beta1 * _mm256_loadu_ps(mean + i) + (1 - adam.beta1) * g;
     const __m256 v = adam.beta2 * _mm256_loadu_ps(square + i) + (1 - adam.beta2) * g * g;
-    const __m256 kept = (1 - adam.rate * adam.decay) * _mm256_loadu_ps(values + i);
     _mm256_storeu_ps(mean + i, m);
     _mm256_storeu_ps(square + i, v);
-    _mm256_storeu_ps(values + i, kept - rate * m / (_mm256_sqrt_ps(v * unbias) + 1e-8f));
+    _mm256_storeu_ps(gradient + i, rate * m / (_mm256_sqrt_ps(v * unbias) + 1e-8f));
   }
+}
+
+BL_FMA void descend(float* __restrict values, const float* __restrict step, size_t count, float kept) {
+  for (size_t i = 0; i < count; ++i) values[i] = kept * values[i] - step[i];
 }
 
 }  // namespace
@@ -99,7 +138,26 @@ Regression::Regression(std::vector<size_t> widths, float gain)
   for (size_t layer = 0; layer + 1 < widths_.size(); ++layer) {
     offsets_.push_back(offsets_.back() + (widths_[layer] + 1) * widths_[layer + 1]);
   }
-  mean_ = square_ = transposed_ = std::vector<float>(size());
+  mean_ = square_ = rotated_ = transposed_ = Floats(size());
+  bases_.resize(widths_.size() - 1);
+}
+
+void Regression::set_basis(size_t layer, const float* basis) {
+  const size_t in = widths_[layer] + 1, out = widths_[layer + 1], at = offsets_[layer];
+  // The moments are carried over: `turn` has each new axis in terms of the old ones.
+  Floats turn(in * in), &old = bases_[layer];
+  for (size_t i = 0; i < in; ++i) {
+    if (old.empty()) std::copy_n(basis + i * in, in, &turn[i * in]);
+    for (size_t j = 0; j < in && !old.empty(); ++j) {
+      turn[i * in + j] = std::transform_reduce(basis + i * in, basis + (i + 1) * in, &old[j * in], 0.0f);
+    }
+  }
+  for (Floats* moment : {&mean_, &square_}) {
+    multiply({turn.data(), in, 1, &(*moment)[at], &rotated_[at], in, in, out});
+    std::copy_n(&rotated_[at], in * out, &(*moment)[at]);
+    for (float& value : turn) value *= value;
+  }
+  old.assign(basis, basis + in * in);
 }
 
 float Regression::step(float* parameters, const float* inputs, size_t input_width, const float* targets,
@@ -175,7 +233,13 @@ void Regression::update(float* parameters, size_t layer, size_t shares, const Ad
   const size_t at = offsets_[layer], count = offsets_[layer + 1] - at;
   float* gradient = &shares_[0].gradient[at];
   for (size_t task = 1; task < shares; ++task) add(gradient, &shares_[task].gradient[at], count);
-  adam_step(parameters + at, gradient, &mean_[at], &square_[at], count, adam, steps_);
+  const size_t in = widths_[layer] + 1, out = widths_[layer + 1];
+  const Floats& basis = bases_[layer];
+  float* step = basis.empty() ? gradient : &rotated_[at];
+  if (!basis.empty()) multiply({basis.data(), in, 1, gradient, step, in, in, out});
+  adam_step(step, &mean_[at], &square_[at], count, adam, steps_);
+  if (!basis.empty()) multiply({basis.data(), 1, in, step, gradient, in, in, out});
+  descend(parameters + at, gradient, count, 1 - adam.rate * adam.decay);
 }
 
 void Regression::transpose(const float* parameters, size_t layer) {
@@ -201,6 +265,7 @@ namespace bl {
 // Elsewhere PyTorch takes these steps, and module.cpp refuses to make a Regression.
 bool Regression::available() { return false; }
 Regression::Regression(std::vector<size_t>, float gain) : gain_(gain) {}
+void Regression::set_basis(size_t, const float*) {}
 float Regression::step(float*, const float*, size_t, const float*, size_t, size_t, const Adam&, Team&) { return NAN; }
 
 }  // namespace bl

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <new>
 #include <vector>
 
 #include "team.h"
@@ -33,6 +34,20 @@ struct Layout {
 // Moves every point once: toward its neighbours, and away from a few random points.
 void sweep(const Layout& layout, float repulsion, float rate, uint64_t key, Team& team);
 
+// A wide load that straddles two cache lines costs as much as two.
+template <class T>
+struct LineAligned {
+  using value_type = T;
+  LineAligned() = default;
+  template <class Other>
+  LineAligned(LineAligned<Other>) {}
+  T* allocate(size_t count) { return static_cast<T*>(::operator new(count * sizeof(T), std::align_val_t(64))); }
+  void deallocate(T* values, size_t) { ::operator delete(values, std::align_val_t(64)); }
+  bool operator==(LineAligned) const { return true; }
+  bool operator!=(LineAligned) const { return false; }
+};
+using Floats = std::vector<float, LineAligned<float>>;
+
 struct Adam {
   float rate, beta1, beta2, decay;
 };
@@ -48,6 +63,8 @@ class Regression {
   Regression(std::vector<size_t> widths, float gain);
   size_t size() const { return offsets_.back(); }
   const std::vector<size_t>& widths() const { return widths_; }
+  // Adam then scales a layer's steps along these orthonormal rows, each as long as its inputs and the bias.
+  void set_basis(size_t layer, const float* basis);
   // One AdamW step; returns the mean loss before it. Inputs and targets may be narrower than the network.
   float step(float* parameters, const float* inputs, size_t input_width, const float* targets, size_t target_width,
              size_t rows, const Adam& adam, Team& team);
@@ -56,8 +73,8 @@ class Regression {
   static constexpr size_t kShareRows = 128;
   // The rows that one task takes, with what it computes from them.
   struct Share {
-    std::vector<std::vector<float>> values;
-    std::vector<float> error, next_error, gradient;
+    std::vector<Floats> values;
+    Floats error, next_error, gradient;
     float loss;
   };
 
@@ -69,7 +86,8 @@ class Regression {
   std::vector<size_t> widths_, offsets_;
   float gain_;
   size_t steps_ = 0;
-  std::vector<float> mean_, square_, transposed_;
+  Floats mean_, square_, rotated_, transposed_;
+  std::vector<Floats> bases_;  // by layer; empty for the plain axes
   std::vector<Share> shares_;
 };
 

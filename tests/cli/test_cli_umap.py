@@ -7,7 +7,7 @@ import pytest
 from commanding import encoded, fails, run, write_files, write_shards
 from PIL import Image
 
-from batchline._cli.drawing import scatter_plot
+from batchline.umap._plot import scatter_plot
 
 QUICK = ("--max-steps", 30, "--json")
 LABELS = np.arange(60) % 3

@@ -2,6 +2,7 @@ import tracemalloc
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import scipy.sparse
 import torch
@@ -28,6 +29,14 @@ def saved(folder, array=X):
     return folder / "x.npy"
 
 
+def embedded(rows=X):
+    return pd.DataFrame({"text": "a", "tags": [["b"]] * 200, "vector": list(rows), "label": LABELS})
+
+
+def as_arrow_types(frame):
+    return frame.astype({"vector": pd.ArrowDtype(pa.list_(pa.float32()))})
+
+
 KINDS = {
     "fortran": lambda _: np.asfortranarray(X),
     "big-endian": lambda _: X.astype(">f4"),
@@ -44,6 +53,13 @@ KINDS = {
     "named": lambda _: bl.Arrays(y=LABELS, x=X),
     "Concat": lambda _: bl.Concat(bl.Arrays(X[:50]), bl.Arrays(X[50:])),
     "Table": lambda _: bl.Table(pd.DataFrame(X, columns=NAMES)),
+    "embeddings in a frame": lambda _: embedded(),
+    "lists in a frame": lambda _: as_arrow_types(embedded()),
+    "embeddings in a series": lambda _: embedded()["vector"],
+    "embeddings in Parquet": lambda folder: embedded().to_parquet(folder / "t.parquet") or bl.Table(folder),
+    "chunks": lambda folder: (
+        embedded().to_parquet(folder / "t.parquet", row_group_size=30) or bl.Table(folder, in_memory=False)
+    ),
     "dataset": lambda _: Pairs(),
 }
 
@@ -100,6 +116,23 @@ def test_a_memory_map_is_never_held_whole(tmp_path, monkeypatch):
     assert accuracy(model, np.arange(2500) % 4, *blobs(60, 1500, seed=1)) > 0.9
 
 
+def test_a_source_is_never_held_whole_and_gives_the_same_neighbours(tmp_path, monkeypatch):
+    data = blobs(2500, 1500)[0]
+    monkeypatch.setattr(_rows, "_PIECE_VALUES", 2**15)
+    monkeypatch.setattr(_features, "_SAMPLE_ROWS", 100)
+    monkeypatch.setattr(_neighbors, "EXACT_ROWS", 10)
+    monkeypatch.setattr(_neighbors, "_SMALL_BLOCK_VALUES", 2**15)
+    expected, source = quick(max_steps=2, n_neighbors=5).fit_transform(data), bl.Arrays(saved(tmp_path, data))
+    tracemalloc.start()
+    try:
+        points = quick(max_steps=2, n_neighbors=5).fit_transform(source)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 0.6 * data.nbytes
+    np.testing.assert_array_equal(points, expected)
+
+
 def test_normalize_is_learned_in_fit_and_safe_for_constant_columns(monkeypatch):
     def stretched(x):
         return np.c_[x, 1e6 * np.random.default_rng(len(x)).standard_normal(len(x)), np.full(len(x), 0.1)]
@@ -144,6 +177,8 @@ def spoiled(value):
         (np.ma.masked_equal(spoiled(99), 99), ValueError, "NaN in row 150"),
         (pd.DataFrame(spoiled(np.nan), columns=NAMES).convert_dtypes(), ValueError, "NaN in row 150, column 'c3'"),
         (pd.DataFrame(X, columns=NAMES).assign(name="a"), ValueError, "column 'name' of x does not hold real numbers"),
+        (embedded([*X[:150], X[0, :5], *X[151:]]), ValueError, r"row 150 has shape \(5,\), but row 0 has \(12,\)"),
+        (embedded([*X[:150], None, *X[151:]]), ValueError, "row 150 has no array"),
         (X[:14], ValueError, "n_neighbors=15 needs at least that many rows, but x has 14 samples"),
         (X[:0], bl.EmptyError, "0 samples"),
         (X[:, 0], ValueError, "Reshape your data"),

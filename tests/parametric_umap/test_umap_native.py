@@ -33,7 +33,7 @@ def new_mlp(widths):
 
 @needs_fma
 @pytest.mark.parametrize(("widths", "rows"), [((5, 2), 1), ((7, 20, 33, 3), 131), ((64, 96, 96, 17), 300)])
-def test_native_steps_equal_pytorch_steps(widths, rows):
+def test_the_first_native_steps_equal_pytorch_steps(widths, rows):
     ours, data = new_mlp(widths), batches(widths, rows)
     ours.input_gain.copy_(torch.linspace(0.5, 2, widths[0]))
     theirs = copy.deepcopy(ours)
@@ -51,6 +51,25 @@ def test_native_steps_do_not_depend_on_the_thread_count():
         mlp = new_mlp((16, 32, 32, 2))
         results.append(trained(NativeStepper(mlp, ADAM), mlp, batches(mlp.widths, 700))[1])
     np.testing.assert_array_equal(*results)
+
+
+@needs_fma
+@pytest.mark.parametrize("width", [16, 48])
+def test_steps_in_another_basis_are_plain_steps_on_inputs_in_that_basis(width):
+    rng, team = np.random.default_rng(0), native.Team(1)
+    bases = [np.eye(width + 1, dtype=np.float32) for _ in range(2)]
+    bases[0][:width, :width] = np.linalg.qr(rng.standard_normal((width, width)))[0]
+    bases[1] = -bases[0][::-1].copy()  # the same axes, so the moments must come through unchanged
+    turned, plain = (native.Regression([width, width], 1) for _ in range(2))
+    ours = 0.1 * rng.standard_normal((width + 1, width), np.float32)
+    expected = bases[0] @ ours
+    for step, (inputs, targets) in enumerate(batches((width, width), 50)):
+        turned.set_basis(0, bases[step // 2])
+        turned.step(ours.ravel(), inputs, targets, 0.01, 0.9, 0.99, 0.1, team)
+        plain.step(expected.ravel(), inputs @ bases[0][:width, :width].T, targets, 0.01, 0.9, 0.99, 0.1, team)
+    np.testing.assert_allclose(bases[0] @ ours, expected, atol=3e-4)
+    with pytest.raises(ValueError, match="does not fit"):
+        turned.set_basis(0, bases[0][1:].copy())
 
 
 def ring(n):

@@ -113,5 +113,5 @@ def test_a_missing_file_is_not_called_damaged(tmp_path):
 def test_a_url_is_refused_by_name():
     model = quick(max_steps=1).fit(blobs()[0])
     for use in (model.save, ParametricUMAP.load):
-        with pytest.raises(FileNotFoundError, match="Only local paths"):
+        with pytest.raises(FileNotFoundError, match="Only a local path"):
             use("s3://bucket/model.safetensors")

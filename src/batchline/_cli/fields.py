@@ -95,10 +95,6 @@ def as_label(value: Sample) -> Label:
     return array.item() if array is not None and array.size == 1 and array.dtype.kind != "c" else None
 
 
-def label_text(label: Label) -> str:
-    return f"{label:g}" if isinstance(label, float) else str(label)
-
-
 def usual_label(sample: dict[str, Sample]) -> str | None:
     """The field that is named like a label, or the second of a pair."""
     single = [name for name, value in sample.items() if as_label(value) is not None and not name.startswith("__")]

@@ -14,6 +14,7 @@ import click
 from tqdm import tqdm
 
 from batchline._errors import Error
+from batchline._formats.canvas import printable
 from batchline._io.locations import local_only
 
 _LONGEST_MESSAGE = 2000
@@ -37,11 +38,6 @@ def progress(title: str, total: int | None, unit: str) -> _ProgressBar:
     return _ProgressBar(
         desc=title, total=total, unit=f" {unit}", file=sys.stderr, leave=False, disable=not sys.stderr.isatty()
     )
-
-
-def printable(text: str) -> str:
-    """Names and messages come from the data, and must not move the cursor or begin a line."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
 def _write(line: str, file: TextIO) -> None:

@@ -15,7 +15,6 @@ from batchline._cli.fields import (
     class_names,
     flatten,
     is_pillow_image,
-    label_text,
     named,
     picture_format,
     usual_label,
@@ -24,6 +23,7 @@ from batchline._cli.output import Report, check_destination, counted, reports, s
 from batchline._cli.source import HELP, SourceSpec, takes_source
 from batchline._collate.tree import is_tensor
 from batchline._errors import Error, FormatError
+from batchline._formats.canvas import SUFFIXES, label_text, save
 from batchline._formats.images import pillow
 from batchline._sources.shards import Shards
 from batchline._transforms.inputs import picture
@@ -66,7 +66,7 @@ def show(
 ) -> None:
     """Count the samples of SOURCE, and give the fields, types and shapes of a batch of them."""
     if out:
-        check_destination("--out", out, drawing.SUFFIXES, source.names)
+        check_destination("--out", out, SUFFIXES, source.names)
         pillow()
     elif image or label:
         raise click.UsageError("--image and --label are for the contact sheet, which needs --out")
@@ -127,7 +127,7 @@ def _draw(
         caption = class_name(as_label(sample.get(label)), classes) if label else None
         name = next((name for name in pictures if name in sample), "")
         tiles.append(drawing.Tile(origin, name, sample.get(name), "" if caption is None else label_text(caption)))
-    drawing.save(drawing.contact_sheet(tiles), out)
+    save(drawing.contact_sheet(tiles), out)
 
 
 def _type_and_shape(value: Sample) -> tuple[str, tuple[int, ...]]:

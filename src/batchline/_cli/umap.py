@@ -11,11 +11,11 @@ import click
 import numpy as np
 from click.core import ParameterSource
 
-from batchline._cli import drawing
 from batchline._cli.features import read_rows
 from batchline._cli.fields import Label
 from batchline._cli.output import LocalPath, Report, check_destination, counted, reports, some, tell
 from batchline._cli.source import HELP, SourceSpec, takes_source
+from batchline._formats import canvas
 from batchline._formats.images import pillow
 from batchline._io.atomic import new_file
 
@@ -37,7 +37,7 @@ _FORMULA = re.compile(r"[\t\r\n]|[\s\0-\x1f\ufeff]*[=+@＝＋＠－-]")
 @click.option("--min-dist", type=click.FloatRange(0), default=0.1, help="How tightly points may pack.")
 @click.option("--metric", type=click.Choice(["euclidean", "cosine", "manhattan"]), default="euclidean")
 @click.option("--normalize", is_flag=True, help="Standardise each column.")
-@click.option("--max-steps", type=click.IntRange(1), help="By default 16 x the square root of the rows.")
+@click.option("--max-steps", type=click.IntRange(1), help="By default about 13 x the square root of the rows.")
 @click.option("--seed", "random_state", type=click.IntRange(0), default=0, help="Fixes the fit.")
 @click.option("--device", default="cpu", help="Where the network runs.")
 @takes_source
@@ -65,7 +65,7 @@ def umap(
     used = [*source.names, *(source.files if source.kind == "npy" else ()), *filter(None, [model_path])]
     for option, path, suffixes in (
         ("--out", out, (".npy", ".csv")),
-        ("--plot", plot, drawing.SUFFIXES),
+        ("--plot", plot, canvas.SUFFIXES),
         ("--save", save, ()),
     ):
         if path:
@@ -73,6 +73,7 @@ def umap(
             used.append(path)
 
     from batchline.umap import ParametricUMAP
+    from batchline.umap._plot import scatter_plot
 
     if plot:
         try:
@@ -100,7 +101,7 @@ def umap(
         model.set_params(verbose=False).save(save)
         report.line(f"wrote {save}: the model")
     if plot:
-        drawing.save(drawing.scatter_plot(points, labels, features.label or ""), plot)
+        canvas.save(scatter_plot(points, labels, features.label or ""), plot)
         report.line(f"wrote {plot}: the plot" + (f", coloured by {features.label}" if features.label else ""))
     reason = None if model_path else model.stop_reason_
     report.result(

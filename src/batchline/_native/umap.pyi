@@ -41,6 +41,9 @@ class Regression:
     def __init__(self, widths: Sequence[int], gain: float) -> None: ...
     @staticmethod
     def available() -> bool: ...
+    def set_basis(self, layer: int, basis: NDArray[np.float32]) -> None:
+        """Let Adam scale a layer's steps along these orthonormal rows, each as long as its inputs and the bias."""
+
     def step(
         self,
         parameters: NDArray[np.float32],

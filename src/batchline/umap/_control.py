@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import torch
 from tqdm import tqdm
 
-from batchline.umap._settings import Limits
+from batchline.umap._settings import StopRules
 
 
 class Progress(NamedTuple):
@@ -40,7 +40,7 @@ class Control:
 
     def __init__(
         self,
-        limits: Limits,
+        limits: StopRules,
         max_steps: int,
         callback: Callable[[Progress], object] | None,
         cancel: threading.Event | None,

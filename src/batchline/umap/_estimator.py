@@ -6,7 +6,7 @@ import numbers
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import torch
@@ -15,14 +15,20 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from batchline._errors import FormatError
+from batchline._formats import canvas
 from batchline._io.locations import local_only
 from batchline._types import Batch
-from batchline.umap import _fitting, _store
+from batchline.umap import _fitting, _onnx, _store
 from batchline.umap._control import Control, Progress
+from batchline.umap._given import checked_labels
 from batchline.umap._model import Fitted
 from batchline.umap._network import full_precision
+from batchline.umap._plot import scatter_plot
 from batchline.umap._rows import Float32s, InputRows
 from batchline.umap._settings import Settings, checked_device, checked_encoder, generator
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 
 class ParametricUMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
@@ -34,19 +40,20 @@ class ParametricUMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         min_dist, spread: how tightly points may pack, and the scale of the picture.
         metric: "euclidean", "cosine", "manhattan", or "minkowski" with `metric_kwds={"p": …}`.
         normalize: bring each column to mean 0 and standard deviation 1, as learned in `fit`.
+        target_weight: above 0, and up to 1, how strongly the classes in `y` are kept apart.
         negative_sample_rate, repulsion_strength: random pairs for each edge, and the weight of each.
 
     The network:
         hidden_sizes: layers of the built-in MLP, which sees the rows' leading principal components.
         encoder: a `torch.nn.Module` to use instead. A copy is trained, on rows in their own shape.
         pca_warmstart: spend most steps learning a direct layout that is grown from the PCA, and the rest on edges.
-        learning_rate, betas, weight_decay: for AdamW. The rate is the schedule's peak: by default 0.005 for the MLP and
-            0.003 for an `encoder`.
+        learning_rate, betas, weight_decay: for AdamW. The rate is the schedule's peak: by default 0.01 or 0.005 for the
+            MLP, and 0.003 for an `encoder`.
         batch_size: edges in a step; a step of the warm start takes as many rows as they have ends.
         device: where the network runs.
 
     The run:
-        max_steps: by default 16 × √rows, from 200 to 20,000.
+        max_steps: by default 12 to 16 × √rows, from 200 to 20,000.
         patience: steps without a better loss that end the warm start, and then the fit.
         target_loss, timeout: stop at this loss, or after this many seconds.
         cooldown: seconds to pause between steps.
@@ -57,6 +64,7 @@ class ParametricUMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
     """
 
     __module__ = "batchline.umap"
+    target_weight = 0.0  # for a model that was pickled before it had one
 
     def __init__(
         self,
@@ -68,6 +76,7 @@ class ParametricUMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         metric: str = "euclidean",
         metric_kwds: Mapping[str, float] | None = None,
         normalize: bool = False,
+        target_weight: float = 0.0,
         hidden_sizes: Sequence[int] = (96, 96, 96, 96, 96, 96, 96),
         encoder: torch.nn.Module | None = None,
         pca_warmstart: bool = True,
@@ -93,6 +102,7 @@ class ParametricUMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         self.metric = metric
         self.metric_kwds = metric_kwds
         self.normalize = normalize
+        self.target_weight = target_weight
         self.hidden_sizes = hidden_sizes
         self.encoder = encoder
         self.pca_warmstart = pca_warmstart
@@ -116,10 +126,13 @@ class ParametricUMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         X: Batch,
         y: Batch = None,
         *,
+        neighbors: tuple[Batch, Batch] | None = None,
         callback: Callable[[Progress], object] | None = None,
         cancel: threading.Event | None = None,
     ) -> Self:
-        """Train on the rows of `X`; `y` is not used.
+        """Train on the rows of `X`. With a `target_weight`, `y` has their classes, and -1 for unlabelled rows.
+
+        `neighbors` is `(indices, distances)`, each with a row for each row of `X`, to use in place of a search.
 
         `callback` gets a record with `step`, `max_steps`, `loss`, `best_loss` and `elapsed` whenever the loss is
         evaluated. Setting `cancel`, like Ctrl-C, ends the fit early with the best weights so far.
@@ -132,7 +145,7 @@ class ParametricUMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
             validate_data(named, X, skip_check_array=True)
         control = Control(settings.limits, settings.steps_for(len(rows)), callback, cancel, bool(self.verbose))
         with contextlib.closing(control), full_precision(settings.device):
-            fitted = _fitting.fit(rows, settings, control, rng)
+            fitted = _fitting.fit(rows, y, neighbors, settings, control, rng)
         return self._adopt(fitted, named._names or rows.names)
 
     def fit_transform(self, X: Batch, y: Batch = None, **fit_params: Batch) -> Float32s:
@@ -159,11 +172,29 @@ class ParametricUMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         with full_precision(device):
             return model.embed(rows)
 
+    def plot(self, X: Batch = None, labels: Batch = None, path: str | os.PathLike[str] | None = None) -> "Image":
+        """A scatter plot of the rows of `X`, or of those of the fit, coloured by `labels`. With `path`, it is saved."""
+        check_is_fitted(self)
+        if path is not None and not (path := local_only(path)).lower().endswith(canvas.SUFFIXES):
+            raise ValueError(f"path must end in {' or '.join(canvas.SUFFIXES)}, not {path}")
+        points = self.embedding_ if X is None else np.asarray(self.transform(X))
+        image = scatter_plot(points, None if labels is None else checked_labels("labels", labels, len(points)), "")
+        if path is not None:
+            canvas.save(image, os.fspath(path))
+        return image
+
+    def to_onnx(self, path: str | os.PathLike[str]) -> None:
+        """Write all of `transform` as one ONNX model, from `x` (`float32` rows in their shape) to `points`."""
+        check_is_fitted(self)
+        _onnx.write(local_only(path), self._model)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the fitted model as one safetensors file. An older file stays whole until the new one is."""
         check_is_fitted(self)
         parameters = self.get_params(deep=False)
         del parameters["encoder"], parameters["device"]
+        if not self.target_weight:  # so that a release without it still reads the file
+            del parameters["target_weight"]
         if not isinstance(self.random_state, numbers.Integral):
             parameters["random_state"] = None
         fitted = Fitted(self._model, self.embedding_, self.loss_history_, self.stop_reason_)
@@ -209,4 +240,5 @@ class ParametricUMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = tags.input_tags.three_d_array = True
         tags.transformer_tags.preserves_dtype = ["float32"]
+        tags.target_tags.required = bool(self.target_weight)
         return tags

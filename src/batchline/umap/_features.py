@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from sklearn.utils.extmath import randomized_svd
 from threadpoolctl import threadpool_limits
 
-from batchline.umap._rows import Float32s, Floats, InputRows, Selection
+from batchline.umap._rows import Float32s, Floats, InputRows
 
 _SAMPLE_ROWS = 8192
 _SAMPLE_VALUES = 2**25
@@ -41,8 +41,7 @@ class Scaling:
         return cls(origin + mean, np.where(varies, deviation, 1.0))
 
 
-def scaled(rows: InputRows, selection: Selection, scaling: Scaling | None) -> Floats:
-    values = rows[selection]
+def scaled(values: Floats, scaling: Scaling | None) -> Floats:
     return values if scaling is None else (values - scaling.mean) / scaling.deviation
 
 
@@ -61,7 +60,7 @@ class Projection:
     ) -> tuple["Projection", Float32s]:
         """The projection, and the standard deviation along each of its axes."""
         count = min(len(rows), _SAMPLE_ROWS, max(_MOST_AXES, _SAMPLE_VALUES // rows.width))
-        sample = scaled(rows, np.sort(rng.choice(len(rows), count, replace=False)), scaling)
+        sample = scaled(rows.spread(np.sort(rng.choice(len(rows), count, replace=False))), scaling)
         if unit_rows:
             _to_unit_length(sample)
         median = np.median(sample[:: max(1, count // 256)], axis=0)
@@ -90,7 +89,7 @@ class Projection:
 
     def scores(self, rows: InputRows, piece: slice, scaling: Scaling | None) -> Float32s:
         # PyTorch multiplies, since NumPy's threads would compete with its own.
-        found = (torch.from_numpy(self.centered(scaled(rows, piece, scaling))) @ torch.tensor(self.axes)).numpy()
+        found = (torch.from_numpy(self.centered(scaled(rows[piece], scaling))) @ torch.tensor(self.axes)).numpy()
         if not -_LARGEST_SCORE < found.min() <= found.max() < _LARGEST_SCORE:
             row = piece.start + int(np.argmin(_largest(found) < _LARGEST_SCORE))
             raise ValueError(

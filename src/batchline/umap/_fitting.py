@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import torch
 
+from batchline._types import Batch
 from batchline.umap._control import Control, Stop
 from batchline.umap._features import Projection, Scaling
-from batchline.umap._graph import fuzzy_graph, kernel
+from batchline.umap._given import checked_neighbors, class_codes
+from batchline.umap._graph import Graph, fuzzy_graph, kernel, supervised
 from batchline.umap._layout import SWEEPS, direct_layout
 from batchline.umap._model import Fitted, Model
 from batchline.umap._neighbors import Space, nearest
@@ -23,7 +25,9 @@ from batchline.umap._training import Trainer
 _MOST_ROWS = 2**31 - 1
 
 
-def fit(rows: InputRows, settings: Settings, control: Control, rng: np.random.Generator) -> Fitted:
+def fit(
+    rows: InputRows, y: Batch, neighbors: Batch, settings: Settings, control: Control, rng: np.random.Generator
+) -> Fitted:
     if len(rows) < settings.n_neighbors:
         raise ValueError(
             f"n_neighbors={settings.n_neighbors} needs at least that many rows, but x has {len(rows)} "
@@ -31,6 +35,8 @@ def fit(rows: InputRows, settings: Settings, control: Control, rng: np.random.Ge
         )
     if len(rows) > _MOST_ROWS:
         raise ValueError(f"x has {len(rows):,} rows, but the most is {_MOST_ROWS:,}: fit on a Subset")
+    classes = class_codes(y, len(rows)) if settings.target_weight else None
+    given = None if neighbors is None else checked_neighbors(neighbors, len(rows), settings.n_neighbors - 1)
     seed, built_in = int(rng.integers(2**63)), settings.encoder is None
     own_draws = contextlib.nullcontext() if built_in else _own_generators(seed, settings.device)
     with own_draws, torch.inference_mode(False), torch.enable_grad():
@@ -51,8 +57,13 @@ def fit(rows: InputRows, settings: Settings, control: Control, rng: np.random.Ge
         def inputs(indices: Indices) -> Floats:
             return scores.take(indices, axis=0) if built_in else model.shaped(rows, indices)
 
-        space = Space(rows, scaling, projection, settings.p)
-        reason = _train(encoder, inputs, space, scores, float(deviations[0]) or 1.0, settings, control, rng)
+        def make_graph() -> Graph:
+            space, key = Space(rows, scaling, projection, settings.p), int(rng.integers(2**62))
+            found = given or nearest(space, scores, settings.n_neighbors - 1, key, control.check)
+            graph = fuzzy_graph(*found, control.check)
+            return graph if classes is None else supervised(graph, classes, settings.target_weight, control.check)
+
+        reason = _train(encoder, inputs, make_graph, scores, float(deviations[0]) or 1.0, settings, control, rng)
         if reason == "diverged":
             _report_divergence(control)
         control.restore(encoder)
@@ -91,7 +102,7 @@ def _new_encoder(settings: Settings, deviations: Float32s, seed: int) -> torch.n
 def _train(
     encoder: torch.nn.Module,
     inputs: Callable[[Indices], Floats],
-    space: Space,
+    make_graph: Callable[[], Graph],
     scores: Float32s,
     first_deviation: float,
     settings: Settings,
@@ -104,8 +115,7 @@ def _train(
     trainer = None
     try:
         control.begin("neighbours")
-        seed = int(rng.integers(2**62))
-        graph = fuzzy_graph(*nearest(space, scores, settings.n_neighbors - 1, seed, control.check), control.check)
+        graph = make_graph()
         trainer = Trainer(encoder, inputs, graph, loss, settings, control, rng)
         trainer.evaluate()
         if settings.warm_start:

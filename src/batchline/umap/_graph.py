@@ -36,6 +36,25 @@ def fuzzy_graph(neighbors: Indices, distances: Float32s, check: Callable[[], Non
     starts = np.arange(0, total * count + 1, count)
     directed = scipy.sparse.csr_matrix((strengths.ravel(), neighbors.ravel(), starts), (total, total), copy=True)
     directed.sort_indices()
+    return _union(directed, check)
+
+
+def supervised(graph: Graph, classes: Indices, weight: float, check: Callable[[], None]) -> Graph:
+    """Weakens the edges between classes, and a little those of unlabelled rows, by umap-learn's factors.
+
+    Each row's strongest edge then gets full strength again, so that no row is left loose.
+    """
+    degrees = np.diff(graph.starts)
+    first, second = np.repeat(classes, degrees), classes[graph.neighbors]
+    apart = min(2.5 / max(1 - weight, 1e-9), 60)  # further would be zero in float32
+    penalty = np.where((first < 0) | (second < 0), 1, np.where(first == second, 0, apart))
+    weights = graph.weights * np.exp(-penalty)
+    weights /= np.repeat(np.maximum.reduceat(weights, graph.starts[:-1]), degrees)
+    size = len(classes), len(classes)
+    return _union(scipy.sparse.csr_matrix((weights.astype(np.float32), graph.neighbors, graph.starts), size), check)
+
+
+def _union(directed: scipy.sparse.csr_matrix, check: Callable[[], None]) -> Graph:
     reverse = directed.T.tocsr()
     check()
     union = directed + reverse - directed.multiply(reverse)

@@ -23,7 +23,7 @@ class Model:
 
     def shaped(self, rows: InputRows, selection: Selection) -> Floats:
         """The input of a user's encoder."""
-        return scaled(rows, selection, self.scaling).reshape(-1, *self.row_shape)
+        return scaled(rows[selection], self.scaling).reshape(-1, *self.row_shape)
 
     def embed(self, rows: InputRows, scores: Float32s | None = None) -> Float32s:
         """`scores` are the rows' principal components, where they are already known."""

@@ -16,6 +16,7 @@ from batchline.umap._settings import new_team
 EXACT_ROWS = 4096
 BLOCK_VALUES = 2**27  # of the data in memory at once: 512 MB
 _MOST_BLOCKS = 8
+_SOURCE_BLOCKS, _SMALL_BLOCK_VALUES = 4, 2**22
 _QUERIES = 8192
 
 
@@ -36,7 +37,7 @@ class Space:
         return block
 
     def piece(self, piece: slice) -> Float32s:
-        return self.projection.centered(scaled(self.rows, piece, self.scaling))
+        return self.projection.centered(scaled(self.rows[piece], self.scaling))
 
 
 def nearest(
@@ -56,7 +57,9 @@ def nearest(
         found, distances = _candidates(scores, count, seed, check)
     else:
         found, _ = _candidates(scores, min(len(rows) - 1, count * (2 if euclidean else 6)), seed, check)
-        distances = _measure(space, found, blocks, check)
+        # A source may lie on disk because it does not fit in memory, so a part of it is held even where all would do.
+        least = 1 if rows.is_array else min(_SOURCE_BLOCKS, math.ceil(len(rows) * rows.width / _SMALL_BLOCK_VALUES))
+        distances = _measure(space, found, max(blocks, least), check)
 
     best, lengths = np.empty((len(rows), count), np.int64), np.empty((len(rows), count), np.float32)
     for start in range(0, len(rows), _QUERIES):

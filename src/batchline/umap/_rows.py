@@ -32,7 +32,7 @@ class InputRows:
 
     def __init__(self, data: Batch) -> None:
         self.names: list[str] | None = None  # of the fields, where each is one column
-        self._length, self._read_raw = _reader(data)
+        self._length, self._read_raw, self.is_array = _reader(data)
         if not self._length:
             raise EmptyError("x has 0 samples, but at least 1 is required")
         self.shape: tuple[int, ...] = _numbers(self._read(slice(0, 1))).shape[1:]
@@ -46,11 +46,17 @@ class InputRows:
             raise ValueError(
                 f"x has 0 feature(s) (shape={(self._length, *self.shape)}) while a minimum of 1 is required."
             )
-        self.is_frame = hasattr(data, "columns")
+        self._piece_rows = max(1, min(_PIECE_ROWS, _PIECE_VALUES // self.width))
+        self.is_frame = hasattr(data, "columns") and not self._is_field
         self._columns = list(data.columns) if self.is_frame else self.names
 
     def _read(self, selection: Selection) -> Batch:
-        batch, names = _inputs_of(self._read_raw(selection))
+        raw = self._read_raw(selection)
+        batch, names = _inputs_of(raw)
+        if isinstance(batch, list) and len(set(shapes := list(map(np.shape, batch)))) > 1:
+            row = next(row for row, shape in enumerate(shapes) if shape != self.shape)
+            raise self._unlike(self._number(selection, row), shapes[row])
+        self._is_field = isinstance(raw, Mapping) and names is None
         if self.names not in (None, names):
             raise ValueError(f"row {self._number(selection, 0)} has the fields {names}, but row 0 has {self.names}")
         self.names = names
@@ -62,9 +68,7 @@ class InputRows:
     def __getitem__(self, selection: Selection) -> Floats:
         found = _numbers(self._read(selection))
         if found.shape[1:] != self.shape:
-            raise ValueError(
-                f"row {self._number(selection, 0)} has shape {found.shape[1:]}, but row 0 has {self.shape}"
-            )
+            raise self._unlike(self._number(selection, 0), found.shape[1:])
         narrow = np.can_cast(found.dtype, np.float32)
         dtype: np.dtype = np.dtype(np.float32 if narrow else np.float64)
         values = np.array(found, dtype, order="C").reshape(len(found), self.width)
@@ -80,20 +84,38 @@ class InputRows:
     def pieces(self, start: int = 0, stop: int | None = None, most: int = _PIECE_ROWS) -> Iterator[slice]:
         """Consecutive runs of rows, each of a few megabytes at most."""
         stop = self._length if stop is None else stop
-        size = max(1, min(most, _PIECE_VALUES // self.width))
+        size = min(most, self._piece_rows)
         return (slice(first, min(first + size, stop)) for first in range(start, stop, size))
+
+    def spread(self, numbers: Indices) -> Floats:
+        """Rows from all over, in rising order. They are read in pieces, as one read holds all its chunks."""
+        cuts = np.flatnonzero(np.diff(numbers // self._piece_rows)) + 1
+        return self[numbers] if self.is_array else np.concatenate([self[part] for part in np.split(numbers, cuts)])
+
+    def _unlike(self, row: int, shape: tuple[int, ...]) -> ValueError:
+        return ValueError(f"row {row} has {f'shape {shape}' if shape else 'no array'}, but row 0 has {self.shape}")
 
     @staticmethod
     def _number(selection: Selection, row: int) -> int:
         return int(selection.start + row if isinstance(selection, slice) else selection[row])
 
 
-def _reader(data: Batch) -> tuple[int, Callable[[Selection], Batch]]:
+def _reader(data: Batch) -> tuple[int, Callable[[Selection], Batch], bool]:
+    """The number of rows, how to read some, and whether they are an array or a frame and not a source."""
     if scipy.sparse.issparse(data):
         matrix = data.tocsr()
-        return matrix.shape[0], lambda selection: matrix[selection].toarray()
+        return matrix.shape[0], lambda selection: matrix[selection].toarray(), True
     if hasattr(data, "iloc"):
-        return len(data), lambda selection: _from_frame(data.iloc[selection])
+        first = data.iloc[:1].to_frame() if data.ndim == 1 else data.iloc[:1]
+        arrays = [n for n, (_, cells) in enumerate(first.items()) if len(cells) and np.ndim(cells.iloc[0])]
+        if not arrays:
+            return len(data), lambda selection: _from_frame(data.iloc[selection]), True
+        columns = {first.columns[n]: data if data.ndim == 1 else data.iloc[:, n] for n in arrays}
+        return (
+            len(data),
+            lambda selection: {n: list(cells.iloc[selection].to_numpy()) for n, cells in columns.items()},
+            True,
+        )
     if isinstance(data, list | tuple) and not _holds_samples(data):
         try:
             data = np.asarray(data)
@@ -104,14 +126,14 @@ def _reader(data: Batch) -> tuple[int, Callable[[Selection], Batch]]:
     if isinstance(data, np.ndarray | torch.Tensor):
         if not data.ndim:
             raise ValueError(f"expected rows of numbers, but x is the single value {data!r}")
-        return len(data), (guard_if_mapped(data) if isinstance(data, np.ndarray) else data).__getitem__
+        return len(data), (guard_if_mapped(data) if isinstance(data, np.ndarray) else data).__getitem__, True
     source = as_dataset(data)
     if not is_indexed(source):
         raise TypeError(
             "x is read several times, so it must be an array, a DataFrame, a tensor or a dataset with __len__ and "
             f"__getitem__, not {type(data).__name__}"
         )
-    return len(source), lambda selection: _from_source(source, selection)
+    return len(source), lambda selection: _from_source(source, selection), False
 
 
 def _holds_samples(items: list[Batch] | tuple[Batch, ...]) -> bool:
@@ -151,22 +173,33 @@ def _from_source(source: Batch, selection: Selection) -> Batch:
 
 
 def _inputs_of(batch: Batch) -> tuple[Batch, list[str] | None]:
-    """The field to embed: a tuple's first, a dict's "x" or its only one, or all of a table's columns, by name."""
+    """What to embed: a tuple's first field; a dict's array "x" or its only array, or else all its columns, by name."""
     if isinstance(batch, tuple):
         return _inputs_of(batch[0])
     if not isinstance(batch, Mapping):
         return batch, None
     fields = {key: value for key, value in batch.items() if not str(key).startswith("__")}
-    if "x" in fields and (x := _numbers(fields["x"])).ndim > 1:
-        return x, None
-    columns = [_numbers(value, f"field {key!r} of x") for key, value in fields.items()]
-    if columns and all(column.ndim == 1 for column in columns):
+    arrays = {key: value for key, value in fields.items() if _holds_arrays(value)}
+    if "x" in arrays or len(arrays) == 1:
+        return arrays["x"] if "x" in arrays else arrays.popitem()[1], None
+    if fields and not arrays:
+        columns = [_numbers(value, f"field {key!r} of x") for key, value in fields.items()]
         return np.stack(columns, axis=1), list(map(str, fields))
-    if len(columns) == 1:
-        return columns[0], None
     raise ValueError(
         f'the samples of x have the fields {list(fields)}: name the one to embed "x", or put it first in a tuple'
     )
+
+
+def _holds_arrays(field: Batch) -> bool:
+    """Whether a field of a batch has an array of numbers for each row."""
+    if not isinstance(field, list):
+        return np.ndim(field) > 1
+    cell = next((cell for cell in field if np.iterable(cell) and not isinstance(cell, str | bytes | Mapping)), None)
+    return cell is not None and (not isinstance(cell, list | np.ndarray) or _is_numeric(cell))
+
+
+def _is_numeric(cell: Batch) -> bool:
+    return np.asarray(cell[:1]).dtype.kind in "biufc" and len(cell) > 0
 
 
 def _numbers(batch: Batch, name: str = "x") -> np.ndarray:

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 
 from batchline._errors import choice, integer
-from batchline._native.umap import Team
+from batchline._native.umap import Regression, Team
 
 _ORDERS = {"euclidean": 2.0, "cosine": 2.0, "manhattan": 1.0, "minkowski": 2.0}
+_WIDEST_NATIVE = 256  # beyond this a layer leaves the cache, and PyTorch is as fast
 _Value = TypeVar("_Value")
 
 
@@ -24,7 +25,7 @@ class Optimizer:
 
 
 @dataclass(frozen=True)
-class Limits:
+class StopRules:
     patience: int | None
     target_loss: float | None
     timeout: float | None
@@ -40,15 +41,17 @@ class Settings:
     cosine: bool
     p: float
     normalize: bool
+    target_weight: float
     hidden_sizes: tuple[int, ...]
     encoder: torch.nn.Module | None
     warm_start: bool
+    native: bool  # whether `NativeStepper` takes the warm start, which needs fewer steps and bears a higher rate
     negatives: int
     repulsion_strength: float
     optimizer: Optimizer
     batch_size: int
     max_steps: int | None
-    limits: Limits
+    limits: StopRules
     device: torch.device
 
     @classmethod
@@ -60,36 +63,47 @@ class Settings:
         min_dist = _number("min_dist", given["min_dist"])
         if min_dist > spread:
             raise ValueError(f"min_dist must be at most spread, which is {spread}, not {min_dist}")
+        if (target_weight := _number("target_weight", given["target_weight"])) > 1:
+            raise ValueError(f"target_weight must be at most 1, not {target_weight}")
         encoder = checked_encoder(given["encoder"])
-        rate = optional(_number, "learning_rate", positive=True) or (5e-3 if encoder is None else 3e-3)
+        dims, device = integer("n_components", given["n_components"], 1), checked_device(given["device"])
+        hidden_sizes = tuple(integer("each of hidden_sizes", size, 1) for size in _items(given, "hidden_sizes"))
+        warm_start = bool(choice("pca_warmstart", given["pca_warmstart"], True, False))
+        small = encoder is None and max((dims, *hidden_sizes)) <= _WIDEST_NATIVE
+        native = warm_start and small and device.type == "cpu" and Regression.available()
+        usual_rate = 1e-2 if native else 5e-3 if encoder is None else 3e-3
+        rate = optional(_number, "learning_rate", positive=True) or usual_rate
         metric = str(choice("metric", given["metric"], *_ORDERS))
         return cls(
-            n_components=integer("n_components", given["n_components"], 1),
+            n_components=dims,
             n_neighbors=integer("n_neighbors", given["n_neighbors"], 2),
             min_dist=min_dist,
             spread=spread,
             cosine=metric == "cosine",
             p=_order(metric, given["metric_kwds"]),
             normalize=bool(choice("normalize", given["normalize"], True, False)),
-            hidden_sizes=tuple(integer("each of hidden_sizes", size, 1) for size in _items(given, "hidden_sizes")),
+            target_weight=target_weight,
+            hidden_sizes=hidden_sizes,
             encoder=encoder,
-            warm_start=bool(choice("pca_warmstart", given["pca_warmstart"], True, False)),
+            warm_start=warm_start,
+            native=native,
             negatives=integer("negative_sample_rate", given["negative_sample_rate"], 1),
             repulsion_strength=_number("repulsion_strength", given["repulsion_strength"]),
             optimizer=Optimizer(rate, _betas(_items(given, "betas")), _number("weight_decay", given["weight_decay"])),
             batch_size=integer("batch_size", given["batch_size"], 2),
             max_steps=optional(integer, "max_steps", 1, 10**12),
-            limits=Limits(
+            limits=StopRules(
                 optional(integer, "patience", 1),
                 optional(_number, "target_loss"),
                 optional(_number, "timeout"),
                 _number("cooldown", given["cooldown"]),
             ),
-            device=checked_device(given["device"]),
+            device=device,
         )
 
     def steps_for(self, rows: int) -> int:
-        return self.max_steps or min(max(int(16 * math.sqrt(rows)), 200), 20_000)
+        usual = 200 + 12 * math.sqrt(rows) if self.native else max(16 * math.sqrt(rows), 200)
+        return self.max_steps or min(int(usual), 20_000)
 
 
 def checked_encoder(encoder: object) -> torch.nn.Module | None:

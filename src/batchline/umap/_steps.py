@@ -8,6 +8,7 @@ from typing import Protocol
 
 import numpy as np
 import torch
+from threadpoolctl import ThreadpoolController
 from torch.optim.adamw import adamw
 
 from batchline._native import umap as native
@@ -15,7 +16,8 @@ from batchline.umap._network import Mlp, run
 from batchline.umap._rows import Float32s
 from batchline.umap._settings import Optimizer, new_team
 
-_WIDEST_NATIVE = 256  # beyond this a layer leaves the cache, and PyTorch is as fast
+_GENTLE_FROM = 0.5  # the error in a point beyond which `layout_loss` pulls less and less
+_FIRST_BASES, _MOST_BETWEEN_BASES = 16, 400  # steps
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class EdgeLoss:
 
 def layout_loss(points: torch.Tensor, targets: Float32s) -> torch.Tensor:
     """Gentle on large errors, so that a row between two clusters joins one and does not settle in the gap."""
-    return (points - torch.from_numpy(targets).to(points.device)).square().sum(1).log1p().mean()
+    return ((points - torch.from_numpy(targets).to(points.device)) / _GENTLE_FROM).square().sum(1).log1p().mean()
 
 
 class Stepper(Protocol):
@@ -101,35 +103,47 @@ class TorchStepper:
 
 
 class NativeStepper:
-    """What `TorchStepper` does with `layout_loss`, for a small `Mlp` on the CPU, where PyTorch uses threads poorly."""
+    """`layout_loss` for a small `Mlp` on the CPU, where PyTorch uses threads poorly.
 
-    @staticmethod
-    def suits(encoder: torch.nn.Module) -> bool:
-        small = type(encoder) is Mlp and max(encoder.widths) <= _WIDEST_NATIVE
-        return small and encoder.input_gain.device.type == "cpu" and native.Regression.available()
+    A layer's inputs are strongly correlated, which slows AdamW down. So it works along their principal axes, which are
+    found anew from time to time.
+    """
 
     def __init__(self, encoder: Mlp, how: Optimizer) -> None:
         self._how, self._gain = how, encoder.input_gain.numpy()
         # The units that pad a layer have no weights, so they get no gradient and never gain any.
         widths = [-(-width // native.ALIGN) * native.ALIGN for width in encoder.widths]
-        self._regression = native.Regression(widths, encoder.OUTPUT_GAIN)
-        self._team = new_team()
+        self._regression = native.Regression(widths, encoder.OUTPUT_GAIN / _GENTLE_FROM)
+        self._team, self._pools = new_team(), ThreadpoolController()
         sizes = [(inputs + 1) * outputs for inputs, outputs in itertools.pairwise(widths)]
-        self._parameters = np.zeros(sum(sizes), np.float32)
-        self._pairs = []
-        blocks = torch.from_numpy(self._parameters).split(sizes)
-        for layer, block, outputs in zip(encoder.layers, blocks, widths[1:], strict=True):
-            matrix = block.view(-1, outputs)[:, : layer.out_features]
+        parameters = torch.zeros(sum(sizes), dtype=torch.float32)  # PyTorch aligns it to a cache line
+        self._parameters, self._pairs = parameters.numpy(), []
+        self._matrices = [part.view(-1, width) for part, width in zip(parameters.split(sizes), widths[1:], strict=True)]
+        self._steps, self._next_bases = 0, _FIRST_BASES
+        for layer, padded in zip(encoder.layers, self._matrices, strict=True):
+            matrix = padded[:, : layer.out_features]
             self._pairs += [(layer.weight.detach(), matrix[: layer.in_features].T), (layer.bias.detach(), matrix[-1])]
         for theirs, ours in self._pairs:
             ours.copy_(theirs)
 
     def step(self, batch: tuple[np.ndarray, ...], rate: float) -> float:
-        scores, targets = batch
-        how = self._how
-        return self._regression.step(
-            self._parameters, scores * self._gain, targets, rate, *how.betas, how.weight_decay, self._team
-        )
+        how, inputs, targets = self._how, batch[0] * self._gain, batch[1] / np.float32(_GENTLE_FROM)
+        if self._steps == self._next_bases:
+            self._find_bases(inputs)
+            self._next_bases += min(_FIRST_BASES + self._steps // 2, _MOST_BETWEEN_BASES)
+        self._steps += 1
+        return self._regression.step(self._parameters, inputs, targets, rate, *how.betas, how.weight_decay, self._team)
+
+    def _find_bases(self, inputs: Float32s) -> None:
+        values = torch.nn.functional.pad(torch.from_numpy(inputs), (0, len(self._matrices[0]) - 1 - inputs.shape[1]))
+        for layer, matrix in enumerate(self._matrices):
+            values = torch.nn.functional.pad(values, (0, 1), value=1.0)
+            products = (values.T @ values).double().numpy()
+            if not np.isfinite(products).all():  # the step will report the divergence
+                return
+            with self._pools.limit(limits=1, user_api="blas"):  # too small to share
+                self._regression.set_basis(layer, np.linalg.eigh(products)[1].T.astype(np.float32, order="C"))
+            values = (values @ matrix).relu_()
 
     def publish(self) -> None:
         for theirs, ours in self._pairs:

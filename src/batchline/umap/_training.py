@@ -17,8 +17,8 @@ from batchline.umap._settings import Settings
 from batchline.umap._steps import EdgeLoss, NativeStepper, Stepper, TorchStepper, layout_loss
 
 _EVALUATED_EDGES = 2048
-_WARM_SHARE = 0.94  # of the steps
-_RATE_AFTER_WARM_START = 0.03  # of the learning rate: edge batches are noisy, and more would undo the detail
+_WARM_SHARE = 0.95  # of the steps
+_RATE_AFTER_WARM_START = 0.02  # of the learning rate: edge batches are noisy, and more would undo the detail
 _JITTER = 12.0
 
 
@@ -78,7 +78,7 @@ class Trainer:
             len(layout), lambda indices: (jitter(self._inputs(indices)), layout.take(indices, axis=0))
         )
         stepper: Stepper
-        if NativeStepper.suits(self._encoder):
+        if settings.native:
             stepper = NativeStepper(self._encoder, settings.optimizer)
         else:
             stepper = TorchStepper(self._encoder, settings.n_components, layout_loss, settings.optimizer)
@@ -119,8 +119,13 @@ class Trainer:
         gain = self._encoder.input_gain.cpu().numpy()
         heads, tails = np.split(self._inputs(self._fixed_ends) * gain, 2)
         # As a share of a typical edge. A network can learn few rows by heart, so they need more.
-        share = np.clip(_JITTER * (len(self._graph.starts) - 1) ** -0.3, 0.2, 1)
-        deviation = share * np.median(np.linalg.norm(heads - tails, axis=1)) / np.sqrt(len(gain))
+        share = np.clip(_JITTER * (total := len(self._graph.starts) - 1) ** -0.3, 0.2, 1)
+        # A given graph may join rows that lie far apart, and noise of that size would blur them all.
+        some = torch.from_numpy(self._inputs(self._rng.choice(total, min(total, 8192), replace=False)) * gain)
+        reach = (
+            torch.cdist(some[:128], some).kthvalue(min(self._settings.n_neighbors, len(some))).values.median().item()
+        )
+        deviation = share * min(np.median(np.linalg.norm(heads - tails, axis=1)), reach) / np.sqrt(len(gain))
         # Drawing fresh noise would take a tenth of a step; a random stretch of one table does as well.
         noise = (self._rng.standard_normal((rows + 4096, len(gain))) * deviation / gain).astype(np.float32)
         return lambda inputs: np.add(inputs, noise[self._rng.integers(4096) :][: len(inputs)], out=inputs)
