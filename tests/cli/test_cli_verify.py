@@ -68,12 +68,12 @@ def test_pickles_are_opened_only_on_request():
 
 
 def test_fields_that_nothing_decodes_are_listed():
-    write_shards("s-%d.tar", [{"wav": b"RIFF", "jpg": encoded(), "cls": 0, "mp": [b"x"] * 20}] * 2)
-    assert "content is not checked: mp (2), wav (2)\n" in run("verify", "s-0.tar", "-j", 0).out
+    write_shards("s-%d.tar", [{"pdf": b"%PDF", "jpg": encoded(), "cls": 0, "mp": [b"x"] * 20}] * 2)
+    assert "content is not checked: mp (2), pdf (2)\n" in run("verify", "s-0.tar", "-j", 0).out
     found = run("verify", "s-0.tar", "--fields", "jpg,cls", "--no-images", "--json", "-j", 0).json
-    assert found["unchecked"] == {"wav": 2, "jpg": 2, "mp": 2}
+    assert found["unchecked"] == {"pdf": 2, "jpg": 2, "mp": 2}
     pq.write_table(pa.table({"audio": [{"bytes": b"fLaC", "path": "a"}]}), "t.parquet")
-    assert run("verify", "t.parquet", "--json", "-j", 0).json["unchecked"] == {"audio.bytes": 1}
+    assert run("verify", "t.parquet", "--no-media", "--json", "-j", 0).json["unchecked"] == {"audio.bytes": 1}
 
 
 def test_names_in_the_data_stay_text():

@@ -14,6 +14,7 @@ from typing import Protocol
 import numpy as np
 
 from batchline._cli.fields import as_numbers, flatten, is_picture, picture_format
+from batchline._cli.media import inspect_media, media_kind
 from batchline._cli.output import explain
 from batchline._cli.source import SourceSpec
 from batchline._collate.fieldwise import Spec
@@ -34,7 +35,7 @@ from batchline._transforms.crops import CenterCrop
 from batchline._transforms.fieldwise import as_transform
 from batchline._types import Sample
 
-_ROWS_AT_ONCE = 4096
+_ROWS_AT_ONCE, _BYTES_AT_ONCE = 4096, 2**24
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class Findings:
     fields: Counter[str] = field(default_factory=Counter)
     unchecked: Counter[str] = field(default_factory=Counter)  # by field, the values that nothing decoded
     unopened_pickles: int = 0
+    missing: set[str] = field(default_factory=set)  # why sound or video could not be decoded
 
     def add(self, other: "Findings") -> None:
         self.samples += other.samples
@@ -61,15 +63,17 @@ class Findings:
         self.fields += other.fields
         self.unchecked += other.unchecked
         self.unopened_pickles += other.unopened_pickles
+        self.missing |= other.missing
 
 
 @dataclass(frozen=True)
 class Rules:
     images: bool
     finite: bool
+    media: bool
 
     def faults(
-        self, values: dict[str, Sample], unchecked: Counter[str], all_pictures: bool = False
+        self, values: dict[str, Sample], found: Findings, all_pictures: bool = False
     ) -> Iterator[tuple[str, str]]:
         """Each bad field of a decoded sample, with what is wrong. Bytes that stay undecoded are counted."""
         for name, value in values.items():
@@ -78,13 +82,21 @@ class Rules:
                     _decode_picture(value)
                 except (ValueError, OSError) as error:
                     yield name, explain(error)
+            elif self.media and (kind := media_kind(name, value)):
+                try:
+                    inspect_media(kind, value, decode=True)
+                except ImportError as error:
+                    found.unchecked[name] += 1
+                    found.missing.add(f"{kind} was not decoded: {error}")
+                except ValueError as error:
+                    yield name, explain(error)
             elif isinstance(value, bytes):
-                unchecked[name] += 1
+                found.unchecked[name] += 1
             elif isinstance(value, list) and not all(isinstance(part, int | float | str) for part in value):
-                within: Counter[str] = Counter()
+                within = Findings(missing=found.missing)
                 for place, part in enumerate(value):  # a list that is too long for flatten to open
                     yield from self.faults(flatten({f"{name}.{place}": part}), within)
-                unchecked.update([name] if within else [])
+                found.unchecked.update([name] if within.unchecked else [])
             elif self.finite and (array := as_numbers(value)) is not None and not np.isfinite(array).all():
                 yield name, f"NaN or infinity in {np.count_nonzero(~np.isfinite(array)):,} of {array.size:,} values"
 
@@ -201,7 +213,7 @@ class ShardCheck:
                 continue
             try:
                 value = codec(sample[name]) if (codec := decoder.codec(name)) else sample[name]
-                faults = list(self.rules.faults(flatten({name: value}), found.unchecked))
+                faults = list(self.rules.faults(flatten({name: value}), found))
             except ImportError:
                 raise
             except Exception as error:
@@ -234,15 +246,21 @@ class RangeCheck:
         if self.is_chunk and len(self.indices) > 1 and (problem := self._lost_whole(source)):
             return Findings(0, [problem])
         found = Findings(len(self.indices))
-        for start in range(0, len(self.indices), _ROWS_AT_ONCE):
-            part = self.indices[start : start + _ROWS_AT_ONCE]
+        for start in range(0, len(self.indices), step := self._rows_at_once(source)):
+            part = self.indices[start : start + step]
             for index in () if self._passes_at_once(source, part) else part:
                 file = self._file(source, index)
                 with _noting(found, file, index):
                     sample = source.read(index) if transform is None else transform(source.read(index))
-                    faults = self.rules.faults(flatten(sample, self.names), found.unchecked, self.all_pictures)
+                    faults = self.rules.faults(flatten(sample, self.names), found, self.all_pictures)
                     found.problems += [Problem(file, index, *fault) for fault in faults]
         return found
+
+    def _rows_at_once(self, source: Source) -> int:
+        with contextlib.suppress(Exception):  # which that row's own turn reports
+            if not source.runs_user_code and isinstance(row := source.read(self.indices[0]), np.ndarray):
+                return max(1, min(_ROWS_AT_ONCE, _BYTES_AT_ONCE // row.nbytes))
+        return _ROWS_AT_ONCE
 
     def _lost_whole(self, source: Source) -> Problem | None:
         """An error about one sample names it, so one that is the same at both ends is about the chunk."""
@@ -264,7 +282,7 @@ class RangeCheck:
             isinstance(column, np.ndarray) or (isinstance(column, list) and all(type(v) is str for v in column))
             for column in columns.values()
         )
-        return plain and not any(self.rules.faults(columns, Counter()))
+        return plain and not any(self.rules.faults(columns, Findings()))
 
     def _file(self, source: Source, index: int) -> str | None:
         with contextlib.suppress(Exception):
@@ -323,7 +341,7 @@ def check_stream(samples: Iterator[Sample], rules: Rules) -> Iterator[Findings]:
         with _noting(found, None, index):
             if (sample := next(samples, found)) is found:
                 return
-            found.problems += [Problem(None, index, *fault) for fault in rules.faults(flatten(sample), found.unchecked)]
+            found.problems += [Problem(None, index, *fault) for fault in rules.faults(flatten(sample), found)]
         if found.problems and found.problems[-1].field is None:
             last = found.problems.pop()
             yield Findings(1, [replace(last, error=f"{last.error}; the stream cannot be read past this")])

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchline._cli.fields import as_numbers, is_picture
+from batchline._cli.media import as_pixels, media_kind
 from batchline._errors import FormatError
 from batchline._formats.canvas import canvas, write
 from batchline._formats.images import pillow
@@ -30,7 +31,7 @@ class Tile(NamedTuple):
 
 
 def can_draw(name: str, value: Sample) -> bool:
-    return is_picture(name, value) or _channels_last(value) is not None
+    return is_picture(name, value) or bool(media_kind(name, value)) or _channels_last(value) is not None
 
 
 def _channels_last(value: Sample) -> np.ndarray | None:
@@ -52,7 +53,9 @@ def _levels(array: np.ndarray) -> NDArray[np.uint8]:
     return np.rint((np.where(finite, values, least) - least) / ((most - least) or 1) * 255).astype(np.uint8)
 
 
-def _thumbnail(value: Sample) -> "Image":
+def _thumbnail(name: str, value: Sample) -> "Image":
+    if not is_picture(name, value) and (kind := media_kind(name, value)):
+        value = as_pixels(kind, value)
     array = _channels_last(value)
     source, height, width = picture(value if array is None else _levels(array))
     scale = _TILE / max(height, width)
@@ -73,7 +76,7 @@ def contact_sheet(tiles: Sequence[Tile]) -> "Image":
         try:
             if not can_draw(name, value):
                 raise FormatError("it has no picture")
-            tile = _thumbnail(value)
+            tile = _thumbnail(name, value)
         except FormatError as error:
             warnings.warn(f"tile {place + 1} is left empty, as {error}; it is for {origin}", stacklevel=1)
             write(pen, x + 45, y + _TILE // 2 - 8, "no picture", _TILE)

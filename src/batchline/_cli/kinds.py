@@ -6,9 +6,11 @@ import os
 import re
 from collections import Counter
 
+from batchline._cli import media
 from batchline._cli.user_code import is_object_name
 from batchline._errors import Error
 from batchline._formats import table_registry
+from batchline._formats.array_paths import is_stored_array
 from batchline._io.braces import expand_braces
 from batchline._io.locations import is_pipe, is_remote, is_web, local_only, local_path, redact, signature
 from batchline._io.reading import open_stream
@@ -21,10 +23,11 @@ _SUFFIXES = {
     "json": (".json",),  # a list of shards, a table, or a note beside other data
     "table": table_registry.SUFFIXES,
     "tokens": (".bin",),
+    "media": media.SUFFIXES,
 }
 # In the order in which they win where a glob matches several: img2dataset leaves tables beside its shards.
-KINDS = ("shards", "batches", "images", "npy", "table", "tokens", "object")
-_LOCAL_KINDS = ("batches", "images", "npy")
+KINDS = ("shards", "batches", "images", "npy", "arrays", "table", "tokens", "media", "object")
+_LOCAL_KINDS = ("batches", "images", "npy", "media")
 _SHARD_LIST = re.compile(rb'(?<!\\)"(shardlist|wids_version|source_url)"\s*:')
 
 
@@ -35,6 +38,8 @@ def kind_of(name: str, options: Options) -> str:
         return "shards"
     if "{" in name and (first := expanded(name)[0]) != name and not _kind_of_file(redact(name)):
         return kind_of(first, options)
+    if is_stored_array(name):
+        return "arrays"
     if is_remote(name):
         return _kind_of_url(name, options)
     if os.path.isfile(f"{(path := local_path(name))}.idx") and os.path.isfile(f"{path}.bin"):  # Megatron's prefix
@@ -105,7 +110,7 @@ def _kind_of_folder(folder: str) -> str:
     if counts["shards"] or counts["batches"]:
         return "shards" if counts["shards"] else "batches"
     # A plot beside some arrays does not make an image folder, nor do labels beside the images make a table.
-    other = max(("npy", "table", "tokens"), key=counts.__getitem__)
+    other = max(("npy", "table", "tokens", "media"), key=counts.__getitem__)
     images = (file for _, _, files in os.walk(folder) for file in files if _kind_of_file(file) == "images")
     if next(itertools.islice(images, counts[other], None), None):
         return "images"
@@ -118,6 +123,4 @@ def _kind_of_folder(folder: str) -> str:
         return "images"  # whose classes are links, which the walk does not follow
     if counts["json"]:
         return "table"
-    raise Error(
-        f"the folder {folder} holds no images, nor directly any shards, batch files, .npy files, tables or tokens"
-    )
+    raise Error(f"the folder {folder} holds no images, nor directly any other data that the command reads")

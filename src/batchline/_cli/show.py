@@ -1,6 +1,7 @@
 """`batchline show`."""
 
 import contextlib
+import warnings
 from collections.abc import Sequence
 from typing import TypedDict
 
@@ -19,6 +20,7 @@ from batchline._cli.fields import (
     picture_format,
     usual_label,
 )
+from batchline._cli.media import MediaFacts, inspect_media, media_kind
 from batchline._cli.output import Report, check_destination, counted, reports, some
 from batchline._cli.source import HELP, SourceSpec, takes_source
 from batchline._collate.tree import is_tensor
@@ -43,6 +45,8 @@ class _Summary(TypedDict, total=False):
     not_finite: int
     bytes: list[int]
     example: str
+    seconds: list[float]
+    rate: list[float]
 
 
 @click.command(epilog=HELP, short_help="Say what is in a source, and draw a batch of it.")
@@ -118,7 +122,7 @@ def _draw(
     if not pictures or not drawing.can_draw(pictures[0], every[pictures[0]]):
         raise Error(
             f"there is no picture to draw in {some(pictures or list(every), 20)}; a picture is an encoded image, "
-            "or an array of height and width with no or up to 4 channels"
+            "sound or video, or an array of height and width with no or up to 4 channels"
         )
     label = named("--label", label, every) if label else usual_label(every)
     label = label or next((name for name in ("txt", "__key__") if name in every), None)
@@ -142,8 +146,25 @@ def _type_and_shape(value: Sample) -> tuple[str, tuple[int, ...]]:
     return type(value).__name__, (len(value),) if isinstance(value, list) else ()
 
 
+def _media(name: str, values: Sequence[Sample]) -> list[tuple[str, MediaFacts] | None]:
+    """The kind and facts of each value that is a sound or video, and can be opened."""
+    found: list[tuple[str, MediaFacts] | None] = [None] * len(values)
+    for place, value in enumerate(values):
+        if not picture_format(value) and (kind := media_kind(name, value)):
+            try:
+                found[place] = kind, inspect_media(kind, value)
+            except (ImportError, FormatError) as error:
+                warnings.warn(f"field {name}: {error}", stacklevel=1)
+    return found
+
+
 def _summary(name: str, values: Sequence[Sample]) -> _Summary:
-    types, shapes = zip(*map(_type_and_shape, values), strict=True)
+    media = _media(name, values)
+    described = [
+        (f"{each[0]} bytes", each[1].shape) if each else _type_and_shape(v)
+        for each, v in zip(media, values, strict=True)
+    ]
+    types, shapes = zip(*described, strict=True)
     by_rank = [[shape for shape in shapes if len(shape) == rank] for rank in sorted(set(map(len, shapes)))]
     summary: _Summary = {
         "name": name,
@@ -158,6 +179,9 @@ def _summary(name: str, values: Sequence[Sample]) -> _Summary:
         summary["min"], summary["max"] = number(min(p.min() for p in finite)), number(max(p.max() for p in finite))
     if odd := sum(array.size for array in arrays) - sum(part.size for part in finite):
         summary["not_finite"] = odd
+    if facts := [each[1] for each in media if each]:
+        seconds, rates = [each.seconds for each in facts], [each.rate for each in facts]
+        summary["seconds"], summary["rate"] = [min(seconds), max(seconds)], [min(rates), max(rates)]
     if sizes := [len(value) for value in values if isinstance(value, bytes)]:
         summary["bytes"] = [min(sizes), max(sizes)]
     elif not arrays and not is_tensor(values[0]) and isinstance(values[0], str | list | dict):
@@ -180,6 +204,8 @@ def _row(field: _Summary, seen: int) -> tuple[str, ...]:
     values = [
         _span(field["min"], field["max"]) if "min" in field else "",
         f"{field['not_finite']:,} NaN or infinite" if "not_finite" in field else "",
+        f"{_span(field['seconds'][0], field['seconds'][1])} s" if "seconds" in field else "",
+        f"{_span(field['rate'][0], field['rate'][1])} Hz" if "rate" in field else "",
         f"{_span(field['bytes'][0], field['bytes'][1])} bytes" if "bytes" in field else "",
         field.get("example", ""),
         f"only in {field['present']}" if field["present"] < seen else "",

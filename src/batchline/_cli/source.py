@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import click
 
+from batchline._cli import media
 from batchline._cli.kinds import KINDS, expanded, kind_of, visible
 from batchline._cli.output import counted, explain, some
 from batchline._cli.user_code import Pipeline, open_object
 from batchline._errors import EmptyError, require
+from batchline._formats.array_paths import is_stored_array
 from batchline._formats.find_files import find_files
 from batchline._formats.table_registry import FORMATS
 from batchline._formats.token_file import TOKEN_SUFFIXES, inspect_tokens, token_type
@@ -39,7 +41,8 @@ _TOKEN_WINDOW = 1024
 _LARGE_TABLE = 2**28  # bytes in its files
 
 HELP = """SOURCE is tar shards or a table (files, folder, glob, brace pattern, URL or list), a folder of images or of
-batch_<number>.bin files, .npy files, token files, or module:object for a dataset or loader of yours."""
+batch_<number>.bin files, .npy files, arrays in HDF5 or Zarr (as x.h5/name), token files, sound or video files, or
+module:object for a dataset or loader of yours."""
 
 
 @dataclass(frozen=True)
@@ -56,12 +59,14 @@ class SourceSpec:
 
     @property
     def files(self) -> list[str]:
-        """Of arrays and of tokens."""
+        """Of arrays, tokens and media."""
         if self.kind == "tokens":
             from batchline.text._from_files import _local_matches
 
             return expand_files(self.names, None, TOKEN_SUFFIXES, _local_matches)
-        return find_files([each for name in self.names for each in expanded(name)], (".npy",))
+        names = [each for name in self.names for each in expanded(name)]
+        suffixes = media.SUFFIXES if self.kind == "media" else (".npy",)
+        return [path for name in names for path in ([name] if is_stored_array(name) else find_files(name, suffixes))]
 
     @property
     def tables(self) -> "list[TablePath]":
@@ -92,16 +97,18 @@ class SourceSpec:
                 return Pipeline(BatchFiles(name))
             case "images":
                 return Pipeline(_open_images(self.names))
-            case "npy":
+            case "npy" | "arrays":
                 return Pipeline(Arrays(*self.files))
+            case "media":
+                return Pipeline(_MediaFiles(self.files))
             case "tokens":
                 return Pipeline(_open_tokens(self.files, **self.options))
         return Pipeline(Table(self.names, self.fields, **access, **self.options))
 
     def field_names(self, dataset: object) -> tuple[str, ...] | None:
         """Names for the parts of a sample that is a tuple or a bare value."""
-        if self.kind == "npy":
-            stems = tuple(os.path.basename(path).rpartition(".")[0] for path in self.files)
+        if self.kind in ("npy", "arrays"):
+            stems = tuple(os.path.splitext(os.path.basename(redact(path).rstrip("/")))[0] for path in self.files)
             return stems if len(set(stems)) == len(stems) else None
         if self.kind == "images":
             return ("image", "class") if isinstance(dataset, ImageFolder) else ("image",)
@@ -117,12 +124,19 @@ class ImageFiles(BuiltinDataset):
     def __len__(self) -> int:
         return len(self._paths)
 
-    def __getitem__(self, index: int) -> bytes:
+    def __getitem__(self, index: int) -> Sample:
         with open(self._paths[index], "rb", buffering=0) as file:
             return file.readall()
 
     def _describe(self, index: int) -> str:
         return self._paths[index]
+
+
+class _MediaFiles(ImageFiles):
+    """A sample has the file's bytes under its ending, as in a shard."""
+
+    def __getitem__(self, index: int) -> Sample:
+        return {self._paths[index].rpartition(".")[2].lower(): super().__getitem__(index)}
 
 
 def _open_images(names: tuple[str, ...]) -> ImageFolder | ImageFiles:
@@ -159,6 +173,8 @@ def _parse(names: tuple[str, ...], kind: str | None, given: dict[str, Sample]) -
     told_by = {"format": "table", "eos": "tokens", "dtype": "tokens"}
     if (kind := kind or next((told_by[name] for name in given if name in told_by), None)) is None:
         kinds = {kind_of(name, given.get("storage_options")): name for name in names}
+        if "arrays" in kinds:
+            kinds.pop("npy", None)
         if len(kinds) > 1:
             found = " and ".join(f"{redact(name)} is {kind}" for kind, name in kinds.items())
             raise click.UsageError(f"the sources must be of one kind, but {found}")

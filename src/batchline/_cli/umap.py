@@ -62,7 +62,7 @@ def umap(
     if no_plot and plot:
         raise click.UsageError("--plot cannot go with --no-plot")
     plot = None if no_plot else plot or f"{os.path.splitext(out)[0]}.png"
-    used = [*source.names, *(source.files if source.kind == "npy" else ()), *filter(None, [model_path])]
+    used = [*source.names, *(source.files if source.kind in ("npy", "arrays") else ()), *filter(None, [model_path])]
     for option, path, suffixes in (
         ("--out", out, (".npy", ".csv")),
         ("--plot", plot, canvas.SUFFIXES),

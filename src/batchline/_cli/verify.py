@@ -28,7 +28,7 @@ from batchline._cli.source import HELP, SourceSpec, takes_source
 from batchline._cli.user_code import Pipeline
 from batchline._errors import EmptyError, FormatError, WorkerError
 from batchline._formats.batch_file import read_layout
-from batchline._io.locations import is_remote
+from batchline._io.locations import is_remote, redact
 from batchline._io.urls import resolve
 from batchline._sources.arrays import Arrays
 from batchline._sources.batch_files import find_batch_files
@@ -38,13 +38,14 @@ from batchline._workers.cores import share_of_cores
 @click.command(epilog=HELP, short_help="Read and decode everything, and list what is bad.")
 @click.option("-j", "--workers", type=click.IntRange(0), help="Processes to read with. By default, one a core.")
 @click.option("--images/--no-images", default=True, help="Decode the images, which needs the vision extra.")
+@click.option("--media/--no-media", default=True, help="Decode sound and video, if their extras are installed.")
 @click.option("--finite", is_flag=True, help="Count NaN and infinity as bad.")
 @takes_source
 @reports
-def verify(source: SourceSpec, report: Report, workers: int | None, images: bool, finite: bool) -> int:
+def verify(source: SourceSpec, report: Report, workers: int | None, images: bool, media: bool, finite: bool) -> int:
     """Read and decode all of SOURCE, and list every bad file and sample. The exit status is 1 if there is any."""
     total = Findings()
-    for found in _findings(source, Rules(images, finite), share_of_cores() if workers is None else workers):
+    for found in _findings(source, Rules(images, finite, media), share_of_cores() if workers is None else workers):
         total.add(found)
         for problem in found.problems:
             report.line(_line(problem))
@@ -54,6 +55,8 @@ def verify(source: SourceSpec, report: Report, workers: int | None, images: bool
     bad_samples = len({(problem.file, problem.sample) for problem in total.problems if problem.sample is not None})
     if total.unopened_pickles:
         warnings.warn(f"{counted(total.unopened_pickles, 'pickle')} went undecoded; see --allow-pickle", stacklevel=1)
+    for reason in sorted(total.missing):
+        warnings.warn(reason, stacklevel=1)
     if uneven := [f"{name} ({count:,})" for name, count in total.fields.most_common() if count < total.samples]:
         report.line(f"fields that only some samples have: {some(uneven, 10)}; --fields lists the samples that lack one")
     if unchecked := [f"{name} ({count:,})" for name, count in total.unchecked.most_common()]:
@@ -92,7 +95,14 @@ def _bad_file(path: str | None, error: BaseException | str) -> Findings:
 def _findings(source: SourceSpec, rules: Rules, workers: int) -> Iterator[Findings]:
     """Files are opened one by one, since opening the source as a whole stops at the first that is bad."""
     by_kind: dict[str, Callable[[SourceSpec, Rules, int], Iterator[Findings]]]
-    by_kind = {"shards": _shards, "batches": _batch_files, "npy": _arrays, "table": _tables, "tokens": _files}
+    by_kind = {
+        "shards": _shards,
+        "batches": _batch_files,
+        "npy": _arrays,
+        "arrays": _arrays,
+        "table": _tables,
+        "tokens": _files,
+    }
     with contextlib.nullcontext() if source.kind == "object" else _empty_cache():
         yield from by_kind.get(source.kind, _samples)(source, rules, workers)
 
@@ -144,14 +154,13 @@ def _arrays(source: SourceSpec, rules: Rules, workers: int) -> Iterator[Findings
         try:
             arrays[path] = Arrays(path)
         except (ValueError, TypeError, OSError) as error:
-            yield _bad_file(path, error)
+            yield _bad_file(redact(path), error)
     if len(set(map(len, arrays.values()))) > 1:
-        rows = ", ".join(f"{path} has {len(array):,}" for path, array in arrays.items())
+        rows = ", ".join(f"{redact(path)} has {len(array):,}" for path, array in arrays.items())
         yield _bad_file(None, f"the files are the fields of one dataset and need equally many rows, but {rows}")
     checks: list[Check] = []
     for path, array in arrays.items():
-        rows_at_once = max(1, min(2**16, len(array) * 2**24 // os.path.getsize(path)))
-        checks += range_checks(array, rules, rows_at_once, ["row"], path)
+        checks += range_checks(array, rules, 2**16, ["row"], redact(path))
     yield from (Findings(0, found.problems) for found in _run(checks, workers, "rows"))
     yield Findings(max(map(len, arrays.values()), default=0))
 
