@@ -80,9 +80,13 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(read, form):
     assert type(found["count"][0]) is int
 
 
-@pytest.mark.parametrize(
-    ("word", "encoding"), [("Zürich", "cp1252"), ("Łódź", "cp1250"), ("Москва", "cp1251"), ("東京", "shift_jis")]
-)
+def test_western_text_from_windows_reads_with_a_warning_that_names_the_option(read):
+    data = "city,n\nOslo,1\nZürich,2\n".encode("cp1252")
+    with pytest.warns(UserWarning, match="line 3 has the byte 0xfc.*Windows-1252.*Zürich.*encoding="):
+        assert read(data) == read(data, encoding="cp1252") == read(data.decode("cp1252").encode())
+
+
+@pytest.mark.parametrize(("word", "encoding"), [("Москва", "cp1251"), ("東京", "shift_jis")])
 def test_a_code_page_must_be_named(read, word, encoding):
     data = f"city,n\nOslo,1\n{word},2\n".encode(encoding)
     with pytest.raises(bl.FormatError, match=r"mine\.csv is not utf-8: line 3 has the byte.*encoding="):

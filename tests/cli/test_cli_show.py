@@ -74,11 +74,11 @@ def test_every_kind_of_source_can_be_shown_verified_and_timed(sources, source, k
 
 
 def test_options_settle_what_a_csv_file_leaves_open(here):
-    (here / "t.csv").write_bytes('"é:1,500\nb:2,250\n'.encode("cp1252"))
+    (here / "t.csv").write_bytes('"ééé:1,500\nb:2,250\n'.encode("cp1252"))
     assert "such as --encoding='cp1252'" in fails("show", "t.csv")
     options = ["--encoding", "cp1252", "--delimiter", ":", "--decimal", ",", "--quotechar", "", "--no-shuffle"]
     name, size = run("show", "t.csv", *options, "--header", "name,size", "--json").json["fields"]
-    assert (name["example"], size["name"], size["min"], size["max"]) == ("'\"é'", "size", 1.5, 2.25)
+    assert (name["example"], size["name"], size["min"], size["max"]) == ("'\"ééé'", "size", 1.5, 2.25)
     assert run("verify", "t.csv", *options[:-1], "--header", "false", "-j", 0, "--json").json["samples"] == 2
 
 

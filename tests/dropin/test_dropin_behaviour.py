@@ -278,6 +278,7 @@ def test_custom_pin_memory_methods_are_called_and_change_no_batch(monkeypatch, w
 
     theirs = epochs(data.DataLoader)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: torch.__version__ < "2.7")  # which asks only this
+    monkeypatch.delattr(torch.cuda, "set_device")
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cpu"))
     ours = epochs(DataLoader, pin_memory=True)

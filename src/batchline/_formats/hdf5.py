@@ -20,7 +20,7 @@ from batchline._io.locations import redact
 _GZIP, _SHUFFLE = h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE
 
 
-class _Storage(NamedTuple):
+class _DatasetStorage(NamedTuple):
     filters: list[int]
     plain: bool  # whether its bytes, once unpacked, are those of its NumPy type
     offset: int | None  # if it is contiguous
@@ -33,7 +33,7 @@ class Hdf5Array(ArrayFormat):
     def __init__(self, url: str, path: str) -> None:
         super().__init__(f"{redact(url)}/{path}".rstrip("/"))
         self._path, self._tables = path or "/", dict[str, np.ndarray]()
-        self._storage: dict[str, _Storage] = {}
+        self._storage: dict[str, _DatasetStorage] = {}
         self._linked: dict[str, str] = {}  # the version of each other file that holds its values
         self._blocks: dict[int, bytes] = {}  # of a remote file's structure
 
@@ -61,7 +61,7 @@ class Hdf5Array(ArrayFormat):
         plain = plain and dataset.id.get_type() == h5py.h5t.py_create(dtype, logical=True)
         plain = plain and not (dataset.chunks and opened.userblock_size)  # versions differ on where offsets then start
         fill = np.array(dataset.fillvalue if plain else 0, dtype if plain else None)
-        self._storage[name] = _Storage(filters, plain, dataset.id.get_offset(), fill)
+        self._storage[name] = _DatasetStorage(filters, plain, dataset.id.get_offset(), fill)
         return Member((dataset.shape or ()) + dtype.shape, dtype.base, dataset.chunks)
 
     @property

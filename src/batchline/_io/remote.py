@@ -43,7 +43,7 @@ def download(url: str, options: Options, known: str | None = None) -> Download |
     """Starts to read an object, unless its version is still `known`."""
     if known and is_immutable(url):
         return None
-    transfer = _Transfer(url, options)
+    transfer = _ResumableRead(url, options)
     if (reply := transfer.open(ObjectRequest(unless_etag=known.split("\n")[0] if known else ""))) is None:
         return None
     if (version := _version(reply.head)) == known:
@@ -55,7 +55,7 @@ def download(url: str, options: Options, known: str | None = None) -> Download |
 
 def stat(url: str, options: Options) -> Stat:
     """Asks for one byte, as a presigned URL allows no HEAD."""
-    transfer = _Transfer(url, options)
+    transfer = _ResumableRead(url, options)
     try:
         reply = transfer.open(ObjectRequest(0, 1))
     except RangeRefused:  # it is empty
@@ -74,7 +74,7 @@ def read_range(url: str, options: Options, start: int, stop: int, version: str) 
         return b""
     if not is_telling(version):
         raise OSError(f"{redact(url)} cannot be read in parts, as its server sends neither an ETag nor a date")
-    transfer = _Transfer(url, options)
+    transfer = _ResumableRead(url, options)
     reply = transfer.reopen(start, stop)
     with contextlib.closing(reply.body):
         if _version(reply.head) != version:
@@ -152,7 +152,7 @@ def _allows_ranges(head: ReplyHead) -> bool:
     return _has_strong_etag(head) or 0 < head.modified < time.time() - _FRESH_SECONDS
 
 
-class _Transfer:
+class _ResumableRead:
     """One read of an object, over as many requests as it takes."""
 
     def __init__(self, url: str, options: Options) -> None:

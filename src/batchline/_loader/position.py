@@ -19,7 +19,7 @@ class Position(NamedTuple):
     checkpoint: object = None
 
 
-class Step(Protocol):
+class StepEnd(Protocol):
     """What a batch was made from. Receiving the batch moves the position to `end`, and to any `checkpoint`."""
 
     @property
@@ -38,7 +38,7 @@ class IteratorState:
         self.start = start
         self.first = first  # since construction, a loaded state or set_epoch
         self.received = 0
-        self.last: Step | None = None  # of the batch last handed out
+        self.last: StepEnd | None = None  # of the batch last handed out
         self.indices: Sized = ()  # of the samples in that batch
         self.ended = self.dropped = False
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sized
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 
 from batchline._context.timing import Timing
-from batchline._loader.position import IteratorState, Position, Step
+from batchline._loader.position import IteratorState, Position, StepEnd
 from batchline._loader.state import SavedState
 from batchline._types import Batch
 from batchline._workers.failure import Failure
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 # A batch, the indices of the samples that are in it, the errors of those that were left out, and how long it took.
 # Where no sample is left, a description of the step stands in the batch's place.
 Loaded: TypeAlias = tuple[Batch, Sized, tuple[Failure, ...], Timing]
-Result: TypeAlias = tuple[Step, Loaded | Failure]
+Result: TypeAlias = tuple[StepEnd, Loaded | Failure]
 Loop: TypeAlias = "AbstractEventLoop | None"
 
 # How the data is read: by index; as one stream, in the consumer; or as a stream in every worker.

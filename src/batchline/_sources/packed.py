@@ -76,7 +76,7 @@ def _decode(kind: int, data: bytes) -> Sample:
     return data if kind == _BYTES else pickle.loads(data)
 
 
-class _Pickler(pickle.Pickler):
+class _ItemPickler(pickle.Pickler):
     def reducer_override(self, value: Sample) -> Sample:
         # A row of a tensor is pickled with all the other rows, unless it is copied first.
         if is_tensor(value) and is_plain_tensor(value) and value.untyped_storage().nbytes() > value.nbytes:
@@ -87,7 +87,7 @@ class _Pickler(pickle.Pickler):
 def _pickled(item: Sample, index: int) -> bytes:
     file = io.BytesIO()
     try:
-        _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(item)
+        _ItemPickler(file, pickle.HIGHEST_PROTOCOL).dump(item)
         return file.getvalue()
     except Exception as error:
         error.add_note(f"Packed could not pickle item {index}, a {type(item).__name__}")

@@ -18,7 +18,7 @@ from batchline._stream.skipping import StageErrors
 from batchline._types import Batch, Sample
 
 
-class Fields(Stage):
+class FieldStage(Stage):
     """Applies one of our own functions to samples that are mappings."""
 
     def __init__(self, before: Node, name: str, function: Callable[[Sample], Sample], on_error: str) -> None:

@@ -19,7 +19,7 @@ from batchline._stream.context import StreamScope, context_here
 from batchline._stream.event_loop import EventLoopRunner
 from batchline._stream.iterator import StreamIterator, whole_pass
 from batchline._stream.node import Node
-from batchline._stream.samples import Batched, Fields, Unbatched, as_tuple, renamed
+from batchline._stream.samples import Batched, FieldStage, Unbatched, as_tuple, renamed
 from batchline._stream.sources import IterableNode, as_iterable, is_iterable
 from batchline._stream.tars import ReadTars, ShardUrls
 from batchline._types import Sample
@@ -111,18 +111,18 @@ class Stream:
 
     def decode(self, images: str | None = None, *, allow_pickle: bool = False, on_error: OnError = "raise") -> "Stream":
         """Decode each field by its extension, as `Shards` does; images only under a spec such as "rgb8" or "pil"."""
-        return _of(Fields(self._node, "decode", Decoder(images, allow_pickle), _on_error(on_error)))
+        return _of(FieldStage(self._node, "decode", Decoder(images, allow_pickle), _on_error(on_error)))
 
     def to_tuple(self, *fields: str, on_error: OnError = "raise") -> "Stream":
         """Turn each dict into a tuple of these fields. "jpg;png" is the first that is present."""
         choices = parse_fields(fields[0] if len(fields) == 1 else fields)
-        return _of(Fields(self._node, "to_tuple", partial(as_tuple, choices), _on_error(on_error)))
+        return _of(FieldStage(self._node, "to_tuple", partial(as_tuple, choices), _on_error(on_error)))
 
     def rename(self, /, *, on_error: OnError = "raise", **new_from_old: str) -> "Stream":
         """Rename fields, as in `image="jpg;png"`, and keep the others."""
         choices = dict(zip(new_from_old, parse_fields(new_from_old.values()), strict=True))
         old = frozenset(name for names in choices.values() for name in names)
-        return _of(Fields(self._node, "rename", partial(renamed, choices, old), _on_error(on_error)))
+        return _of(FieldStage(self._node, "rename", partial(renamed, choices, old), _on_error(on_error)))
 
     def batched(self, n: int, collate_fn: Spec = None, drop_last: bool = False) -> "Stream":
         """Collate `n` items at a time. `collate_fn` is as for a loader."""

@@ -19,7 +19,7 @@ _LONGEST_VORBIS_BLOCK = 8192
 _OGG_READ_AHEAD = 2**16 + 2**13
 
 
-class _Reader(soundfile.SoundFile):
+class _SoundReader(soundfile.SoundFile):
     # The lock keeps the threads' error texts apart. A child that is forked while it is held would wait for ever.
     _sf_error_lock = contextlib.nullcontext()
 
@@ -35,14 +35,14 @@ def open_sndfile(file: MediaFile, kind: str) -> Iterator["SndFile"]:
         containers.check_riff(file)
     try:
         # It gets a descriptor of its own, since it closes that of a file that it refuses.
-        with _Reader(os.dup(fd := file.fileno())) as reader:
+        with _SoundReader(os.dup(fd := file.fileno())) as reader:
             yield SndFile(file, fd, reader, last_page)
     except soundfile.LibsndfileError as error:
         raise FormatError(f"the file is damaged, or of a kind that is not read: {error.error_string}") from None
 
 
 class SndFile:
-    def __init__(self, file: MediaFile, fd: int, reader: _Reader, last_page: int) -> None:
+    def __init__(self, file: MediaFile, fd: int, reader: _SoundReader, last_page: int) -> None:
         self._file, self._fd, self._reader, self._next = file, fd, reader, 0
         self.rate, self.channels, self.length = reader.samplerate, reader.channels, reader.frames
         # A seek into the last page of Vorbis arrives at the wrong sample.

@@ -167,7 +167,7 @@ class WorkerStreamProducer(SavingProducer):
         start, job, share = state.position, self._job, replace(self._spec.share(), workers=lease.config.count)
         job.assembling.pass_seed = epoch_seed(start.seed, start.epoch)
         known = _checkpoint(start)
-        turns = _Turns(Position(start.seed, start.epoch), share, known or (WorkerState(),) * share.workers)
+        turns = _WorkerTurns(Position(start.seed, start.epoch), share, known or (WorkerState(),) * share.workers)
         offset = start.offset if known else 0
         # No more is asked for than steps are missing, so that no batch that is wanted is only read.
         while offset < start.offset and turns.order:
@@ -189,7 +189,7 @@ class WorkerStreamProducer(SavingProducer):
             raise EmptyError(complaint)
 
 
-class _Turns:
+class _WorkerTurns:
     """One pass's requests, and what the replies say of the workers."""
 
     def __init__(self, start: Position, share: Share, states: tuple[WorkerState, ...]) -> None:
