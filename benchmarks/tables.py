@@ -33,6 +33,7 @@ import batchline as bl
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "LITDATA_DISABLE_VERSION_CHECK": "1"}
 ROWS, FILES, GROUP, BATCH, ROUNDS = 1_000_000, 10, 10_000, 256, int(os.environ.get("BENCH_ROUNDS", "3"))
 PATIENCE = 60  # seconds
+GROUP_COUNTS = (20, 200)
 
 
 def paragraphs(count):
@@ -194,7 +195,10 @@ def litdata(root):
     def loader(path, **options):
         def make(workers):
             dataset = lit.StreamingDataset(str(path), shuffle=True, **{name: make() for name, make in options.items()})
-            return lit.StreamingDataLoader(dataset, batch_size=BATCH, num_workers=workers)
+            start = "spawn" if workers and options else None  # Polars does not survive a fork
+            return lit.StreamingDataLoader(
+                dataset, batch_size=BATCH, num_workers=workers, multiprocessing_context=start
+            )
 
         return peer(make)
 
@@ -241,7 +245,7 @@ def memory(root):
         rows = ["\n\n".join(text[start : start + 16]) for start in range(0, len(text), 16)]
         count = np.cumsum([len(each.encode()) for each in rows]).searchsorted(1e8)
         pq.write_table(pa.table({"text": rows[:count]}), group)
-    for groups in (20, 200):
+    for groups in GROUP_COUNTS:
         with tempfile.TemporaryDirectory(dir=root) as folder:
             for number in range(groups):
                 os.link(group, f"{folder}/{number}.parquet")

@@ -15,7 +15,7 @@ def take_rows(
     """Row i of `out` becomes row `rows[i]` of `chunks[which[i]]`."""
 
 def take_strings(
-    chunks: dict[int, tuple[memoryview, memoryview, memoryview]],
+    chunks: list[tuple[memoryview, memoryview, memoryview]] | dict[int, tuple[memoryview, memoryview, memoryview]],
     which: NDArray[np.int64],
     rows: NDArray[np.int64],
     text: bool,
