@@ -11,12 +11,10 @@ webdataset streams from the same server, with Pillow's draft mode and resize for
 import contextlib
 import io
 import json
-import multiprocessing
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
@@ -26,47 +24,15 @@ import torch
 import webdataset
 from harness import figure, medians, photos, row
 from PIL import Image
+from web_server import serving, take_log
 
 import batchline as bl
 
 PHOTO_SHARDS, PHOTOS_EACH = 64, 100
 
 
-class Handler(SimpleHTTPRequestHandler):
-    def do_GET(self) -> None:
-        if "photos" in self.path:
-            time.sleep(0.05)
-        elif self.path.endswith(".tar"):
-            with open(Path(self.directory, "log"), "a") as log:
-                print(self.path.lstrip("/"), file=log)
-        with contextlib.suppress(ConnectionError):
-            super().do_GET()
-
-    def copyfile(self, source: Any, _: Any) -> None:
-        self.connection.sendfile(source)
-
-    def log_message(self, *arguments: Any) -> None:
-        pass
-
-
-@contextlib.contextmanager
-def serving(folder: Path) -> Iterator[str]:
-    ThreadingHTTPServer.request_queue_size = 128
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=str(folder))) as server:
-        process = multiprocessing.get_context("fork").Process(target=server.serve_forever)
-        process.start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}"
-        finally:
-            process.terminate()
-            process.join()
-
-
-def take_log(folder: Path) -> list[str]:
-    """The shards that were asked for since the last call."""
-    names = (folder / "log").read_text().split()
-    (folder / "log").write_text("")
-    return names
+def shards_sent(folder: Path) -> list[str]:
+    return [name for name, _ in take_log(folder) if name.endswith(".tar")]
 
 
 def write_small(folder: Path) -> None:
@@ -95,7 +61,7 @@ def bytes_fetched(folder: Path, url: str) -> None:
         for rank in range(world_size):
             with small_loader(url, rank=rank, world_size=world_size) as loader:
                 list(loader)
-        fetched = sum((folder / name).stat().st_size for name in take_log(folder))
+        fetched = sum((folder / name).stat().st_size for name in shards_sent(folder))
         work = (
             f"bytes fetched in an epoch of 256 shards, {world_size} rank{'s' * (world_size > 1)} with separate caches"
         )
@@ -107,9 +73,9 @@ def resume(folder: Path, url: str) -> None:
         loader.load_state_dict(loader.state_dict() | {"position": loader.num_samples * 9 // 10})
         batches = iter(loader)
         then_open = set(next(batches)[0])
-        at_first = take_log(folder)
+        at_first = shards_sent(folder)
         read = then_open.union(*(urls for urls, _ in batches))
-        in_all = at_first + take_log(folder)
+        in_all = at_first + shards_sent(folder)
     found = f"{len(at_first)} shards before the first batch, of {len(then_open)} open"
     row(
         "resume at 90 % of an epoch",
@@ -160,8 +126,10 @@ def photo_rates(folder: Path, url: str) -> None:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as temporary, serving(root := Path(temporary)) as address:
-        write_small(root)
-        bytes_fetched(root, address)
-        resume(root, address)
-        photo_rates(root, address)
+    with tempfile.TemporaryDirectory() as temporary:
+        write_small(root := Path(temporary))
+        with serving(root) as address:
+            bytes_fetched(root, address)
+            resume(root, address)
+        with serving(root, 0.05) as address:
+            photo_rates(root, address)

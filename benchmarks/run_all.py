@@ -22,6 +22,8 @@ SCRIPTS = {
     "shards": "Shards",
     "streams": "Streams",
     "remote": "Remote shards",
+    "remote_tables": "Remote tables",
+    "hub_requests": "Requests to the Hub",
     "images": "Images",
     "recipes": "Image recipes",
     "images_parity": "The crops beside torchvision's",

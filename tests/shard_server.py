@@ -1,7 +1,9 @@
 """An HTTP server on loopback that serves bytes from a dict, lists them as the clouds do, and misbehaves as told."""
 
 import contextlib
+import functools
 import hashlib
+import os
 import re
 import socket
 import threading
@@ -150,6 +152,22 @@ class Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *arguments):
         pass
+
+
+def clear_environment(monkeypatch, folder):
+    """No account, endpoint or proxy of this machine's, and one certificate, as all of them are slow to load."""
+    for name in list(os.environ):
+        if name.startswith(("AWS_", "GOOGLE_", "AZURE_", "HF_", "HUGGING_", "SSL_")) or name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+    (folder / "root.pem").write_text(_one_certificate())
+    monkeypatch.setenv("SSL_CERT_FILE", str(folder / "root.pem"))
+
+
+@functools.cache
+def _one_certificate():
+    import certifi
+
+    return re.search(r"(?s)-----BEGIN.*?END CERTIFICATE-----\n", certifi.contents())[0]
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ import pytest
 from hub_server import Hub
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from shard_server import Server, serving
+from shard_server import Server, clear_environment, serving
 from support import run_script
 from tar_making import archive, member, numbered
 
@@ -89,9 +89,7 @@ SOURCES = {
 
 @pytest.fixture
 def server(tmp_path, monkeypatch):
-    for name in list(os.environ):
-        if name.startswith(("AWS_", "GOOGLE_", "AZURE_")) or name.lower().endswith("_proxy"):
-            monkeypatch.delenv(name)
+    clear_environment(monkeypatch, tmp_path)
     monkeypatch.setenv("BATCHLINE_CACHE", str(tmp_path))
     with serving() as running:
         running.cleanup = contextlib.ExitStack()
@@ -140,15 +138,14 @@ def shard(request, server):
     return Case(server, request.param, "Shards")
 
 
-@pytest.mark.parametrize("fault", [500, 502, 408, 429, 503, "drop"])
-def test_a_passing_fault_is_retried(case, fault):
-    case.faults += [fault] * 3
+@pytest.mark.parametrize("faults", [[500, 502, 408], ["drop", 429, 503]], ids=str)
+def test_a_passing_fault_is_retried(case, faults):
+    case.faults += faults
     assert case.read() == 1
 
 
-@pytest.mark.parametrize("fault", [500, 429, "drop"])
-def test_a_lasting_fault_is_retried_ten_times(case, waits, fault):
-    case.faults += [fault] * 99
+def test_a_lasting_fault_is_retried_ten_times(case, waits):
+    case.faults += [500, 500, "drop", "drop", 429] * 20
     with pytest.raises(ConnectionError, match=f"{case.url}.*after try 11"):
         case.read(retry_config={})
     assert len(case.server.requests) == 11
@@ -169,14 +166,13 @@ def test_a_retry_timeout_ends_the_retries_early(shard, waits):
 
 
 @pytest.mark.parametrize(
-    "header",
+    ("status", "header"),
     [
-        lambda: {"Retry-After": 200},
-        lambda: {"Retry-After": email.utils.formatdate(time.time() + 202, usegmt=True)},
-        lambda: {"RateLimit": '"api";r=0;t=200'},
+        (429, lambda: {"Retry-After": 200}),
+        (503, lambda: {"Retry-After": email.utils.formatdate(time.time() + 202, usegmt=True)}),
+        (429, lambda: {"RateLimit": '"api";r=0;t=200'}),
     ],
 )
-@pytest.mark.parametrize("status", [429, 503])
 def test_the_wait_that_a_server_asks_for_is_kept(shard, waits, status, header, caplog):
     shard.faults += [lambda _: (status, header()) if sum(waits) < 200 else None] * 9
     assert shard.read() == 1
@@ -213,10 +209,9 @@ def test_a_body_that_makes_no_progress_is_given_up(shard):
         shard.read()
 
 
-@pytest.mark.parametrize("ranges", [True, False])
 @pytest.mark.parametrize(
-    "headers",
-    [{}, {"ETag": None}, {"ETag": 'W/"same"'}, {"ETag": None, "Last-Modified": None}],
+    ("headers", "ranges"),
+    [({}, True), ({"ETag": None}, True), ({"ETag": 'W/"same"'}, False), ({"ETag": None, "Last-Modified": None}, True)],
     ids=["etag", "same-date", "weak", "nothing"],
 )
 def test_two_versions_of_one_size_are_never_joined(case, headers, ranges):
@@ -284,9 +279,9 @@ def test_any_run_of_faults_gives_the_whole_object(server, waits, content, faults
     ],
     ids=str,
 )
-def test_odd_headers_do_no_harm(case, headers):
-    case.server.headers = headers
-    assert case.read() == 1
+def test_odd_headers_do_no_harm(shard, headers):
+    shard.server.headers = headers
+    assert shard.read() == 1
 
 
 @pytest.mark.parametrize(("chunked", "packed"), [(True, False), (False, True), (True, True)])

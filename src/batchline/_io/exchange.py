@@ -66,6 +66,10 @@ class PieceReader(io.RawIOBase):
         super().close()
 
 
+class ObjectChanged(OSError):
+    """An object was replaced between two requests for it."""
+
+
 class Throttled(ConnectionError):
     """A 429 or 503, with the seconds that the server asks us to wait, if they are known."""
 

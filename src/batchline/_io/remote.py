@@ -11,7 +11,15 @@ from typing import NamedTuple
 
 from batchline._errors import FormatError
 from batchline._io.buckets import settings_of
-from batchline._io.exchange import ObjectReply, ObjectRequest, PieceReader, Pieces, RangeRefused, ReplyHead
+from batchline._io.exchange import (
+    ObjectChanged,
+    ObjectReply,
+    ObjectRequest,
+    PieceReader,
+    Pieces,
+    RangeRefused,
+    ReplyHead,
+)
 from batchline._io.folders import hashed
 from batchline._io.fork_safe_client import no_fork
 from batchline._io.locations import is_hub, is_web, redact, split_bucket, split_hub
@@ -169,7 +177,7 @@ class _ResumableRead:
         raise self.changed()
 
     def changed(self) -> OSError:
-        return OSError(f"{redact(self._url)} changed while it was being read")
+        return ObjectChanged(f"{redact(self._url)} changed while it was being read")
 
     def pieces(self, reply: ObjectReply, start: int, stop: int | None) -> Pieces:
         """The bytes from `start` to `stop`, from this reply and those that take over when one breaks off.
