@@ -234,7 +234,7 @@ def test_importing_and_loading_arrays_needs_nothing_heavy():
         ({"on_error": "ignore"}, "on_error must be one of"),
         ({"max_errors": 1.5}, "fraction from 0 to 1"),
         ({"num_workers": -1}, "num_workers must be at least 0"),
-        ({"num_workers": "all"}, "count or 'auto'"),
+        ({"num_workers": "all"}, "count, 'auto' or 'adaptive'"),
         ({"backend": "fibers"}, "backend must be one of"),
         ({"prefetch_factor": 0}, "prefetch_factor"),
         ({"timeout": -1}, "timeout"),

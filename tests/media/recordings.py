@@ -76,7 +76,10 @@ def video(codec="h264", format="mp4", frames=32, *, uneven=False, start=0, pixel
         if turn:
             stream.set_display_rotation(turn)
         for number in range(frames):
-            frame = av.VideoFrame.from_ndarray(picture(number, height, width), "rgb24").reformat(format=pixels)
+            # With threads, PyAV's converter would hang a process that another thread forks.
+            frame = av.VideoFrame.from_ndarray(picture(number, height, width), "rgb24").reformat(
+                format=pixels, threads=1
+            )
             frame.pts, frame.time_base = start + 40 * number + uneven * (number // 3 * 170), Fraction(1, 1000)
             container.mux(stream.encode(frame))
         container.mux(stream.encode(None))

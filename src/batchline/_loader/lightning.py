@@ -26,6 +26,9 @@ class _Loader(Protocol):
     @property
     def epoch(self) -> int: ...
 
+    @property
+    def sampler(self) -> object: ...
+
     def load_state_dict(self, state: Mapping[str, object]) -> None: ...
 
 
@@ -117,8 +120,13 @@ class _FirstEpoch:
             if done:
                 self._in_mid_epoch(loader, state, done, unsized)
                 continue
-            if state and state["position"] and state["epoch"] == epoch and (loop.restarting or key not in pending):
-                loader.load_state_dict({**state, "epoch": epoch + 1})  # a loader that was cycled had run ahead
+            ahead = state if state and state["position"] and state["epoch"] == epoch else None  # it was cycled
+            if ahead and "complete" in ahead and type(getattr(loader.sampler, "epoch", None)) is int:
+                # The seeded drop-in has given its DistributedSampler this epoch, so an unbroken run takes the next.
+                loader.load_state_dict({**ahead, "epoch": epoch + 1, "position": 0, "complete": False})
+                continue
+            if ahead and (loop.restarting or key not in pending):
+                loader.load_state_dict({**ahead, "epoch": epoch + 1})
             elif state and key in pending and "extra" in state and "randomness" not in state["order"]:
                 # The Trainer loads no state after an epoch's end, where the data may change. A sampler needs its own.
                 with contextlib.suppress(StateError):
