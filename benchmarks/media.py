@@ -49,7 +49,7 @@ class Mapped(torch.utils.data.Dataset):
 
 
 def compare(work, paths, transform, peers, unit):
-    ours = bl.DataLoader(paths, BATCH, transform=transform, num_workers="auto", seed=0, persistent_workers=True)
+    ours = bl.DataLoader(paths, BATCH, transform=transform, num_workers="auto", seed=0)
     runs = {"ours": rate(ours, len(paths))}
     for name, function in peers.items():
         for workers in (2, 3):

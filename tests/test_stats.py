@@ -117,6 +117,7 @@ VERDICTS = {
         "none",
         "not the bottleneck",
     ),
+    "idle workers": ({"wait_seconds": 0.9, "read_seconds": 0.4}, 1, PROCESSES, INDEXED, "none", "not the bottleneck"),
     "one slow start": (
         {"wait_seconds": 4.1, "startup_seconds": 4},
         1,

@@ -55,7 +55,8 @@ def judge(meter: Meter, config: WorkerConfig, reading: str, cores: int | None = 
     stats, work = meter.add_up(), meter.work_seconds
     # One start is paid once, however long the run.
     waited = stats.wait_seconds - (stats.startup_seconds if meter.passes == 1 < stats.batches else 0)
-    if waited < NEGLIGIBLE_WAIT * stats.elapsed_seconds:
+    idle = work < 0.25 * config.count * stats.elapsed_seconds  # then the wait is only the cost of `next()` itself
+    if waited < NEGLIGIBLE_WAIT * (3 if idle else 1) * stats.elapsed_seconds:
         return Verdict("none", "The loader is not the bottleneck, so a faster one would gain little.")
     if meter.passes > 1 and config.count and not config.persistent and stats.startup_seconds > 0.4 * waited:
         return Verdict(
