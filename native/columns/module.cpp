@@ -12,6 +12,7 @@
 
 #include "buffers.h"
 #include "nogil.h"
+#include "modified.h"
 
 namespace nb = nanobind;
 
@@ -111,14 +112,6 @@ nb::ndarray<nb::numpy, const uint8_t, nb::ndim<1>> map_file(int fd, size_t size)
     delete mapping;
   });
   return {static_cast<const uint8_t*>(start), {size}, owner};
-}
-
-int64_t modified(const struct stat& status) {
-#ifdef __APPLE__
-  return status.st_mtimespec.tv_sec * int64_t(1000000000) + status.st_mtimespec.tv_nsec;
-#else
-  return status.st_mtim.tv_sec * int64_t(1000000000) + status.st_mtim.tv_nsec;
-#endif
 }
 
 int64_t first_written(nb::list files) {

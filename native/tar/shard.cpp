@@ -11,6 +11,7 @@
 #include <system_error>
 
 #include "bus_errors.h"
+#include "modified.h"
 
 namespace bl::tar {
 namespace {
@@ -27,14 +28,6 @@ int descriptor_allowance() {
   rlimit limit{};
   getrlimit(RLIMIT_NOFILE, &limit);
   return std::min<rlim_t>(limit.rlim_cur / 8, 128);
-}
-
-int64_t modified(const struct stat& status) {
-#ifdef __APPLE__
-  return status.st_mtimespec.tv_sec * int64_t(1000000000) + status.st_mtimespec.tv_nsec;
-#else
-  return status.st_mtim.tv_sec * int64_t(1000000000) + status.st_mtim.tv_nsec;
-#endif
 }
 
 }  // namespace
