@@ -39,9 +39,9 @@ def compare(work, x, y, batch_size):
     found = medians(runs)
     best = max((0, 1, 2), key=found.get)
     print({name: figure(value) for name, value in found.items()}, file=sys.stderr)
-    for peer, target in (("torch", "25 ×"), ("`x[rows]` loop", "1.3 ×"), ("`x.take` loop", "1 ×; aim 2 ×")):
+    for peer in ("torch", "`x[rows]` loop", "`x.take` loop"):
         ours = f"{figure(found[best])} samples/s, {best} workers"
-        row(work, ours, f"{peer}: {figure(found[peer])}", found[best] / found[peer], target)
+        row(work, ours, f"{peer}: {figure(found[peer])}", found[best] / found[peer])
 
 
 START = """
@@ -81,6 +81,6 @@ if __name__ == "__main__":
     rng = np.random.default_rng(0)
     compare("200,000 × 32 `float32`, batch 1,024", rng.random((200_000, 32), "f"), rng.integers(0, 9, 200_000), 1024)
     ms, mb = in_fresh_processes(START)
-    row("10⁹ samples: first batch, and a resume at 90 %", f"{ms} ms, {mb} MB", target="50 ms, 20 MB")
+    row("10⁹ samples: first batch, and a resume at 90 %", f"{ms} ms, {mb} MB")
     bare, full = in_fresh_processes(IMPORT)
-    row("`import batchline` on top of NumPy", f"{bare} ms; {full} ms with `DataLoader`", target="50 ms")
+    row("`import batchline` on top of NumPy", f"{bare} ms; {full} ms with `DataLoader`")

@@ -68,13 +68,13 @@ def wanted(work):
     return not sys.argv[1:] or any(word in work for word in sys.argv[1:])
 
 
-def compare(work, dataset, samples, target="1 ×", seed=None, epochs=1, **arguments):
+def compare(work, dataset, samples, seed=None, epochs=1, **arguments):
     if wanted(work):
         arguments["shuffle"] = not isinstance(dataset, data.IterableDataset)
         loaders = {"ours": DataLoader(dataset, seed=seed, **arguments), "peer": data.DataLoader(dataset, **arguments)}
         rates = medians({name: rate(loader, samples, epochs) for name, loader in loaders.items()})
         ours, peer = f"{figure(rates['ours'])} samples/s", f"PyTorch {figure(rates['peer'])}"
-        row(f"Drop-in, {work}", ours, peer, rates["ours"] / rates["peer"], target)
+        row(f"Drop-in, {work}", ours, peer, rates["ours"] / rates["peer"])
 
 
 def train(kind, dataset, workers, losses):
@@ -104,7 +104,7 @@ def compare_training(work, dataset, workers):
         )
         assert ours == peer
         saved = f"{figure(took['ours'])} s ({1 - took['ours'] / took['peer']:.0%} saved), equal losses"
-        row(f"Drop-in, {work}", saved, f"PyTorch {figure(took['peer'])} s", took["peer"] / took["ours"], "report")
+        row(f"Drop-in, {work}", saved, f"PyTorch {figure(took['peer'])} s", took["peer"] / took["ours"])
 
 
 def main():
@@ -113,14 +113,14 @@ def main():
     floats = data.TensorDataset(tensors.tensors[0].float(), tensors.tensors[1])
     part = data.random_split(tensors, [50_000, 10_000])[0]
     name = "`TensorDataset` of Fashion-MNIST"
-    compare(f"{name}, batch 256", tensors, 60_000, "10 ×", batch_size=256)
-    compare(f"{name}, batch 32", tensors, 60_000, "10 ×", batch_size=32)
-    compare(f"{name} as `float32`, batch 256", floats, 60_000, "10 ×", batch_size=256)
-    compare(f"{name}, batch 256, 2 workers", tensors, 60_000, "10 ×", batch_size=256, num_workers=2)
-    compare(f"{name}, batch 256, with `seed=`", tensors, 60_000, "10 ×", seed=0, batch_size=256)
-    compare(f"`Subset` of a {name}, batch 256", part, 50_000, "10 ×", batch_size=256)
+    compare(f"{name}, batch 256", tensors, 60_000, batch_size=256)
+    compare(f"{name}, batch 32", tensors, 60_000, batch_size=32)
+    compare(f"{name} as `float32`, batch 256", floats, 60_000, batch_size=256)
+    compare(f"{name}, batch 256, 2 workers", tensors, 60_000, batch_size=256, num_workers=2)
+    compare(f"{name}, batch 256, with `seed=`", tensors, 60_000, seed=0, batch_size=256)
+    compare(f"`Subset` of a {name}, batch 256", part, 50_000, batch_size=256)
 
-    compare("3 × 224 × 224 `float32`, batch 64, 2 workers", Large(2560), 2560, "3 ×", batch_size=64, num_workers=2)
+    compare("3 × 224 × 224 `float32`, batch 64, 2 workers", Large(2560), 2560, batch_size=64, num_workers=2)
     compare("3 × 224 × 224 `float32`, batch 64, no workers", Large(1280), 1280, batch_size=64)
     for workers, count in [(0, "no"), (2, "2")]:
         flipped = Flipped(images[:20_000], labels)

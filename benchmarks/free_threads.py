@@ -68,7 +68,7 @@ def main():
                 runs.append(json.loads(subprocess.check_output([sys.executable, __file__, work, backend])))
         ours, theirs = ([statistics.median(values) for values in zip(*runs, strict=True)] for runs in found.values())
         cells = [f"{figure(rate)} samples/s in {figure(memory)} MiB" for rate, memory in (ours, theirs)]
-        row(work, cells[0], f"two processes: {cells[1]}", ours[0] / theirs[0], "1 ×, in less memory")
+        row(work, cells[0], f"two processes: {cells[1]}", ours[0] / theirs[0])
 
 
 if __name__ == "__main__":

@@ -47,9 +47,9 @@ def figure(value: float) -> str:
     return f"{float(f'{value:.3g}'):,g}"
 
 
-def row(work: str, ours: str, peer: str = "", ratio: float | None = None, target: str = "") -> None:
+def row(work: str, ours: str, peer: str = "", ratio: float | None = None) -> None:
     """Print one row of the table in docs/benchmarks.md. Everything else that a benchmark says goes to stderr."""
-    print(f"| {work} | {ours} | {peer} | {'' if ratio is None else f'{figure(ratio)} ×'} | {target} |", flush=True)
+    print(f"| {work} | {ours} | {peer} | {'' if ratio is None else f'{figure(ratio)} ×'} |", flush=True)
 
 
 def installed(package: str) -> bool:

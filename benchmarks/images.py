@@ -130,21 +130,21 @@ def main(folder):
     shards = write_shards(files, folder)
     dataset = bl.Shards(shards, fields=("jpg", "cls"), cache_dir=f"{folder}/cache")
     peers = {
-        "PyTorch with Pillow": (with_pillow(shards), "2.5 ×; aim 4 ×"),
-        "PyTorch with torchvision's decoder": (with_tensors(shards), ""),
+        "PyTorch with Pillow": with_pillow(shards),
+        "PyTorch with torchvision's decoder": with_tensors(shards),
     }
     if installed("mlx.data"):
-        peers["mlx-data"] = (with_mlx(shards), "1.15 ×; aim 1.5 ×")
+        peers["mlx-data"] = with_mlx(shards)
     if installed("nvidia.dali"):
-        peers["DALI on the CPU"] = (with_dali(shards, len(files)), "")
+        peers["DALI on the CPU"] = with_dali(shards, len(files))
     rates = medians(
-        {name: run for name, (run, _) in peers.items()}
+        peers
         | {"random": with_batchline(dataset, bl.RandomResizedCrop(SIZE, flip=True))}
         | {"center": with_batchline(dataset, bl.CenterCrop(SIZE, resize=256))}
     )
-    for name, (_, target) in peers.items():
+    for name in peers:
         ours, theirs = f"{figure(rates['random'])} images/s", f"{name}: {figure(rates[name])} images/s"
-        row("JPEGs from tar shards, random resized crop", ours, theirs, rates["random"] / rates[name], target)
+        row("JPEGs from tar shards, random resized crop", ours, theirs, rates["random"] / rates[name])
     row("JPEGs from tar shards, resize and centre crop", f"{figure(rates['center'])} images/s")
 
 

@@ -1,4 +1,4 @@
-"""How near the crops are to torchvision's, on the photos in $PHOTOS. It fails if a target is missed.
+"""How near the crops are to torchvision's, on the photos in $PHOTOS. It fails if they are too far apart.
 
 Pixels: the mean absolute difference from torchvision on Pillow, in levels of 255; random crops get the same box.
 Boxes: the largest Kolmogorov-Smirnov distance between our boxes' and torchvision's top, left, height and width.
@@ -24,8 +24,8 @@ BOXES = 10_000
 misses = []
 
 
-def report(work, found, holds, target):
-    row(work, found, target=target)
+def report(work, found, holds):
+    row(work, found)
     if not holds:
         misses.append(work)
 
@@ -48,7 +48,7 @@ def pixels(files, mode):
             found.append(np.abs(a.astype(np.int16) - np.asarray(b)).mean())
     for name, found in errors.items():
         summary = f"{np.mean(found):.3f} on average; {max(found):.2f} in the worst photo"
-        report(f"`{name}`, {mode.value}: levels off torchvision", summary, np.mean(found) <= 1.5, "at most 1.5")
+        report(f"`{name}`, {mode.value}: levels off torchvision", summary, np.mean(found) <= 1.5)
 
 
 def boxes():
@@ -62,7 +62,7 @@ def boxes():
             gap = np.cumsum(np.bincount(a, minlength=1000) - np.bincount(b, minlength=1000))
             largest = max(largest, np.abs(gap).max() / BOXES)
     # Two samples of one distribution pass this bound once in 4,000 times.
-    report("Random boxes: distance from torchvision's distribution", figure(largest), largest < 0.03, "under 0.03")
+    report("Random boxes: distance from torchvision's distribution", figure(largest), largest < 0.03)
 
 
 def folder_and_chain(files):
@@ -74,7 +74,7 @@ def folder_and_chain(files):
         ours = bl.ImageFolder(root)
         theirs = torchvision.datasets.ImageFolder(root, loader=lambda path: Path(path).read_bytes())
         equal = ours.classes == theirs.classes and list(ours) == list(theirs)
-        report("`ImageFolder`: classes and order beside torchvision's", "equal" if equal else "differ", equal, "equal")
+        report("`ImageFolder`: classes and order beside torchvision's", "equal" if equal else "differ", equal)
 
         chain = [bl.RandomResizedCrop(224, output="pil"), transforms.TrivialAugmentWide(), transforms.PILToTensor()]
         runs = [
@@ -82,7 +82,7 @@ def folder_and_chain(files):
             for n in (0, 1, 3)
         ]
         equal = all(torch.equal(run, runs[0]) for run in runs)
-        report("A chain with `TrivialAugmentWide`, 0, 1 and 3 workers", "equal" if equal else "differ", equal, "equal")
+        report("A chain with `TrivialAugmentWide`, 0, 1 and 3 workers", "equal" if equal else "differ", equal)
 
 
 if __name__ == "__main__":
@@ -90,4 +90,4 @@ if __name__ == "__main__":
         pixels(photos(), mode)
     boxes()
     folder_and_chain(photos()[:100])
-    sys.exit(f"missed: {misses}" if misses else 0)
+    sys.exit(f"too far from torchvision: {misses}" if misses else 0)

@@ -30,12 +30,12 @@ def microseconds(collate, batches):
     return elapsed / calls * 1e6
 
 
-def compare(work, pad, ours, peer, theirs, target=""):
+def compare(work, pad, ours, peer, theirs):
     values = pad(ours[0])
     assert np.array_equal(values[0] if isinstance(values, bl.Padded) else values, peer(theirs[0]))
     took = medians({"ours": partial(microseconds, pad, ours), "peer": partial(microseconds, peer, theirs)})
     ratio = took["peer"] / took["ours"]
-    row(f"`Pad`, {work}", f"{figure(took['ours'])} µs", f"`pad_sequence` {figure(took['peer'])} µs", ratio, target)
+    row(f"`Pad`, {work}", f"{figure(took['ours'])} µs", f"`pad_sequence` {figure(took['peer'])} µs", ratio)
 
 
 def converted(convert, batches):
@@ -45,11 +45,11 @@ def converted(convert, batches):
 def main():
     torch.set_num_threads(1)
     peer = partial(pad_sequence, batch_first=True)
-    for count, longest, target in [(64, 512, "2 ×"), (640, 512, "in proportion"), (64, 5120, "in proportion")]:
+    for count, longest in [(64, 512), (640, 512), (64, 5120)]:
         arrays = batches(count, longest)
         tensors = converted(torch.from_numpy, arrays)
-        compare(f"{count} arrays of up to {longest:,} tokens", bl.Pad(), arrays, peer, tensors, target)
-        compare(f"{count} tensors of up to {longest:,} tokens", bl.Pad(), tensors, peer, tensors, target)
+        compare(f"{count} arrays of up to {longest:,} tokens", bl.Pad(), arrays, peer, tensors)
+        compare(f"{count} tensors of up to {longest:,} tokens", bl.Pad(), tensors, peer, tensors)
 
     arrays = batches(64, 512)
     tensors, lists = converted(torch.from_numpy, arrays), converted(np.ndarray.tolist, arrays)

@@ -65,7 +65,7 @@ def bytes_fetched(folder: Path, url: str) -> None:
         work = (
             f"bytes fetched in an epoch of 256 shards, {world_size} rank{'s' * (world_size > 1)} with separate caches"
         )
-        row(work, f"{figure(fetched / data)} × the data", target="at most 1.3 ×")
+        row(work, f"{figure(fetched / data)} × the data")
 
 
 def resume(folder: Path, url: str) -> None:
@@ -77,11 +77,7 @@ def resume(folder: Path, url: str) -> None:
         read = then_open.union(*(urls for urls, _ in batches))
         in_all = at_first + shards_sent(folder)
     found = f"{len(at_first)} shards before the first batch, of {len(then_open)} open"
-    row(
-        "resume at 90 % of an epoch",
-        f"{found}; {len(in_all)} to the end, of {len(read)} read",
-        target="only those open",
-    )
+    row("resume at 90 % of an epoch", f"{found}; {len(in_all)} to the end, of {len(read)} read")
 
 
 def once_started(batches: Iterable[Any]) -> float:
@@ -119,7 +115,7 @@ def photo_rates(folder: Path, url: str) -> None:
     local, remote = medians({"local": partial(ours, folder), "remote": partial(ours, url)}, 3, False).values()
     peer = theirs()
     work = "photos at 50 ms a request, cold cache"
-    row(work, f"{figure(remote)} photos/s", f"local files {figure(local)}", remote / local, "0.8 ×")
+    row(work, f"{figure(remote)} photos/s", f"local files {figure(local)}", remote / local)
     row(work, f"{figure(remote)} photos/s", f"webdataset {figure(peer)}", remote / peer)
     local, remote = ours(folder, 1), ours(url, 1)
     row(f"{work}, one worker", f"{figure(remote)} photos/s", f"local files {figure(local)}", remote / local)

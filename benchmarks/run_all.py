@@ -51,7 +51,7 @@ def main(names):
     print(machine())
     failed = []
     for name in names or SCRIPTS:
-        print(f"\n### {SCRIPTS[name]}\n\n| work | batchline | peer | ratio | target |\n{'| --- ' * 5}|", flush=True)
+        print(f"\n### {SCRIPTS[name]}\n\n| work | batchline | peer | ratio |\n{'| --- ' * 4}|", flush=True)
         if subprocess.run([sys.executable, Path(__file__).with_name(f"{name}.py")]).returncode:
             failed.append(name)
     if failed:

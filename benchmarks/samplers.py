@@ -84,14 +84,14 @@ def weighted():
         memory = megabytes(partial(bl.WeightedRandomSampler, weights, replacement=replacement))
         work = f"`WeightedRandomSampler`, 10⁷ weights, {'with' if replacement else 'without'} replacement"
         peer = f"PyTorch {figure(took['theirs'])} s"
-        row(work, f"{figure(took['ours'])} s, {memory}", peer, took["theirs"] / took["ours"], "3 ×")
+        row(work, f"{figure(took['ours'])} s, {memory}", peer, took["theirs"] / took["ours"])
 
 
 def tenfold():
     weights = np.random.default_rng(0).lognormal(0, 1, 10**8)
     took, memory = seconds(partial(weighted_epoch, weights)), megabytes(partial(bl.WeightedRandomSampler, weights))
     work = "`WeightedRandomSampler`, 10⁸ weights, with replacement"
-    row(work, f"{figure(took)} s, {memory}", "PyTorch refuses more than 2²⁴", target="in proportion")
+    row(work, f"{figure(took)} s, {memory}", "PyTorch refuses more than 2²⁴")
 
 
 def other_samplers(n):
@@ -119,7 +119,7 @@ def others():
         runs = {size: partial(seconds, partial(whole_epoch, make)) for size, make in makers.items()}
         took = medians(runs, rounds=1, warm_up=False)
         found = "; ".join(f"{figure(took[size])} s, {megabytes(make)}" for size, make in makers.items())
-        row(f"{work}: 10⁶ samples; 10⁷", found, target="in proportion")
+        row(f"{work}: 10⁶ samples; 10⁷", found)
 
     lengths = np.ceil(np.random.default_rng(0).lognormal(5, 0.7, 100_000))
 
@@ -131,7 +131,7 @@ def others():
         sampler = bl.BucketSampler(lengths, **{limit: value})
         work = f"`BucketSampler({limit}={value})`, padding on 100,000 log-normal lengths"
         peer = f"shuffled batches of 64: {shuffled}"
-        row(work, waste(sampler.batches_at(np.arange(len(sampler)), 0)), peer, target="under 5 %")
+        row(work, waste(sampler.batches_at(np.arange(len(sampler)), 0)), peer)
 
 
 def peak_resident():
@@ -154,14 +154,14 @@ def first_batch(shards):
 
 
 def simulated():
-    for shards, size, target in [
-        (10**6, "10¹⁰ samples, 10⁶ shards", "under 1 s and 200 MB"),
-        (10**7, "10¹¹ samples, 10⁷ shards", "in proportion"),
+    for shards, size in [
+        (10**6, "10¹⁰ samples, 10⁶ shards"),
+        (10**7, "10¹¹ samples, 10⁷ shards"),
     ]:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
             took, grown = np.median(list(pool.map(first_batch, [shards] * 3)), axis=0)
         work = f"`ShardSampler`, one rank's first batch, simulated: {size}, 1,024 ranks"
-        row(work, f"{figure(took)} s, {figure(grown / 1e6)} MB", target=target)
+        row(work, f"{figure(took)} s, {figure(grown / 1e6)} MB")
 
 
 def mixing():

@@ -38,8 +38,7 @@ def epochs(paths: list[str], cache: Path) -> None:
     }
     runs = {name: rate(loader, len(shards), 1 if "transform" in name else 5) for name, loader in ours.items()}
     for name, found in medians(runs).items():
-        target = "25 ×; aim 100 ×" if name == "two workers" else ""
-        row(f"`Shards`, {name}", f"{figure(found)} samples/s", f"webdataset {figure(peer)}", found / peer, target)
+        row(f"`Shards`, {name}", f"{figure(found)} samples/s", f"webdataset {figure(peer)}", found / peer)
 
 
 def index(paths: list[str], folder: Path) -> None:
@@ -57,10 +56,10 @@ def index(paths: list[str], folder: Path) -> None:
     )
     peer = medians({"": lambda: seconds(listing)}, 3, False)[""]
     first, again = (f"{figure(1000 * value)} ms" for value in ours.values())
-    row("the first index of 10 tars", first, f"`tarfile` {figure(1000 * peer)} ms", peer / ours["first"], "20 ×")
+    row("the first index of 10 tars", first, f"`tarfile` {figure(1000 * peer)} ms", peer / ours["first"])
     row("opening them again", again)
     size = sum(file.stat().st_size for file in (folder / "kept").rglob("*.idx"))
-    row("size of the index", f"{figure(size / members)} bytes a sample and field", target="at most 64")
+    row("size of the index", f"{figure(size / members)} bytes a sample and field")
 
 
 if __name__ == "__main__":

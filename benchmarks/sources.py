@@ -49,7 +49,7 @@ def compare(work, make, arrays, batch_size):
     epochs = max(1, 2000 * batch_size // len(source))
     speed = medians({name: rate(loader, len(source), epochs) for name, loader in loaders.items()})
     ours, peer = f"{figure(speed['ours'])} /s; {cost}", f"Arrays: {figure(speed['peer'])} /s"
-    row(f"{work}, batches of {batch_size}", ours, peer, speed["ours"] / speed["peer"], "0.5 ×")
+    row(f"{work}, batches of {batch_size}", ours, peer, speed["ours"] / speed["peer"])
 
 
 def compare_batch_files(work, folder, x, y, per_file):
@@ -123,7 +123,7 @@ def packed(_folder):
         count = 2_000_000 * scale
         paths, cost = opened(lambda n=count: bl.Packed(f"/data/photos/train/{10**9 + i}.jpg" for i in range(n)))
         ours, peer = f"{growth(paths)}; {cost}", f"list: {growth(list(paths))}" if scale == 1 else ""
-        row(f"Packed, {figure(count)} paths: memory of each of 4 workers over an epoch", ours, peer, None, "flat")
+        row(f"Packed, {figure(count)} paths: memory of each of 4 workers over an epoch", ours, peer)
 
 
 if __name__ == "__main__":

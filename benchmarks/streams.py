@@ -50,8 +50,7 @@ def beside_webdataset(paths: list[str]) -> None:
         "`async for`": async_rate(lambda: bl.DataLoader(samples(shards), 256), SAMPLES),
     }
     for name, found in medians(runs).items():
-        target = "5 ×" if name.startswith("two workers") else ""
-        row(f"`Stream`, {name}", f"{figure(found)} samples/s", f"webdataset {figure(peer)}", found / peer, target)
+        row(f"`Stream`, {name}", f"{figure(found)} samples/s", f"webdataset {figure(peer)}", found / peer)
 
 
 def async_source(count: int = 10_000) -> None:

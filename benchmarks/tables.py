@@ -137,30 +137,22 @@ def in_torch(dataset):
     return lambda workers: DataLoader(dataset, BATCH, num_workers=workers)
 
 
-def compare(work, folder, peers, targets):
+def compare(work, folder, peers):
     rates = medians({"ours": ours(folder), **peers}, ROUNDS, warm_up=False)
-    for name, target in zip(peers, targets, strict=True):
-        row(
-            work,
-            f"{figure(rates['ours'])} rows/s",
-            f"{name} {figure(rates[name])}",
-            rates["ours"] / rates[name],
-            target,
-        )
+    for name in peers:
+        row(work, f"{figure(rates['ours'])} rows/s", f"{name} {figure(rates[name])}", rates["ours"] / rates[name])
 
 
 def parquet(root):
     folder = files(root, "parquet")
     streaming = peer(in_torch(hugging_face(folder, "parquet", "*.parquet")))
     peers = {"`datasets` streaming": streaming, "pyarrow's unshuffled scan": scan(folder)}
-    compare("Parquet", folder, peers, ["25 ×", "0.7 ×"])
+    compare("Parquet", folder, peers)
 
 
 def jsonl(root):
     folder = files(root, "jsonl")
-    compare(
-        "JSON Lines", folder, {"`datasets` streaming": peer(in_torch(hugging_face(folder, "json", "*.jsonl")))}, ["5 ×"]
-    )
+    compare("JSON Lines", folder, {"`datasets` streaming": peer(in_torch(hugging_face(folder, "json", "*.jsonl")))})
     with tempfile.TemporaryDirectory() as cache:
         first, again = (seconds(lambda: bl.Table(folder, cache_dir=cache)) for _ in range(2))
     size = sum(file.stat().st_size for file in folder.iterdir())
@@ -179,7 +171,7 @@ def mds(root):
 
     folder = files(root, "mds")
     with tempfile.TemporaryDirectory(dir=root) as links:
-        compare("MDS", folder, {"`mosaicml-streaming`": peer(make)}, ["5 ×"])
+        compare("MDS", folder, {"`mosaicml-streaming`": peer(make)})
 
 
 def litdata(root):
@@ -203,9 +195,7 @@ def litdata(root):
         return peer(make)
 
     on_parquet = loader(indexed, item_loader=lambda: ParquetLoader(low_memory=False))
-    compare(
-        "Parquet", folder, {"litdata on Parquet": on_parquet, "litdata in its own format": loader(own)}, ["1 ×"] * 2
-    )
+    compare("Parquet", folder, {"litdata on Parquet": on_parquet, "litdata in its own format": loader(own)})
 
 
 def mixing(root):

@@ -68,7 +68,7 @@ def bare_forks(dataset):
     return lambda: len(dataset) / seconds(run)
 
 
-def compare(work, dataset, target="", workers=2, instead=None, **options):
+def compare(work, dataset, workers=2, instead=None, **options):
     with bl.DataLoader(dataset, 64, True, num_workers=workers, output="torch", **options) as ours:
         theirs = partial(torch.utils.data.DataLoader, dataset, 64, True)
         runs = {0: epoch_rate(theirs()), 2: epoch_rate(theirs(num_workers=2, **options))}
@@ -76,7 +76,7 @@ def compare(work, dataset, target="", workers=2, instead=None, **options):
     print({name: figure(value) for name, value in found.items()}, file=sys.stderr)
     best = max((0, 2), key=found.get)
     peer = f"torch, {best} workers: {figure(found[best])}"
-    row(work, f"{figure(found['ours'])} samples/s", peer, found["ours"] / found[best], target)
+    row(work, f"{figure(found['ours'])} samples/s", peer, found["ours"] / found[best])
 
 
 def first_batch(kind, dataset):
@@ -101,21 +101,21 @@ def memory_by_epoch(dataset, **arguments):
 
 
 if __name__ == "__main__":
-    compare("ready 3 × 224 × 224 `float32` tensors", Ready(3200), "3 ×")
-    compare("dicts of a 28 × 28 `float32` array and a label", Small(60_000), "1.5 ×")
+    compare("ready 3 × 224 × 224 `float32` tensors", Ready(3200))
+    compare("dicts of a 28 × 28 `float32` array and a label", Small(60_000))
     compare("the same, persistent workers on both sides", Small(60_000), persistent_workers=True)
     compare("the same, ours with no workers", Small(60_000), workers=0)
     tensors = Small(60_000, torch.from_numpy)
-    compare("dicts of a 28 × 28 `float32` tensor and a label", tensors, "1.5 ×")
+    compare("dicts of a 28 × 28 `float32` tensor and a label", tensors)
     compare("the same, `prefetch_factor=16` on both sides", tensors, prefetch_factor=16)
     compare("the same, ours with no workers", tensors, workers=0)
     compare("the same, the limit: two forks that collate and hand nothing over", tensors, instead=bare_forks(tensors))
-    compare("samples that spend their time in Python", PurePython(3200), "1 ×")
+    compare("samples that spend their time in Python", PurePython(3200))
     small = Small(6400)
     found = medians(
         {"ours": first_batch(bl.DataLoader, small), "torch": first_batch(torch.utils.data.DataLoader, small)}
     )
     peer = f"torch: {figure(found['torch'])}"
     row("first batch from two new workers", f"{figure(found['ours'])} ms", peer, found["torch"] / found["ours"])
-    row("memory over 20 epochs", memory_by_epoch(Ready(1024)), target="flat")
-    row("the same, persistent workers", memory_by_epoch(Ready(1024), persistent_workers=True), target="flat")
+    row("memory over 20 epochs", memory_by_epoch(Ready(1024)))
+    row("the same, persistent workers", memory_by_epoch(Ready(1024), persistent_workers=True))
