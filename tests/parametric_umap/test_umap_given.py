@@ -3,13 +3,11 @@
 import numpy as np
 import pandas as pd
 import pytest
-import scipy.sparse
 import torch
 from sklearn.neighbors import KNeighborsClassifier, NearestNeighbors
 from umap_cases import blobs, one_thread, quick  # noqa: F401
 
 from batchline.umap import ParametricUMAP, _fitting
-from batchline.umap._graph import fuzzy_graph, supervised
 
 X, LABELS = blobs()
 DISTANCES, INDICES = NearestNeighbors(n_neighbors=30).fit(X).kneighbors(X)
@@ -72,20 +70,6 @@ def test_a_bad_graph_is_refused_with_its_row(indices, distances, message):
 def test_labels_separate_classes_that_the_neighbours_do_not():
     plain, led = (quick(max_steps=300, target_weight=weight).fit_transform(NOISE, SIDES) for weight in (0, 0.5))
     assert agreement(led, SIDES) > agreement(plain, SIDES) + 0.2
-
-
-@pytest.mark.filterwarnings("ignore::ImportWarning", "ignore::DeprecationWarning", "ignore::UserWarning")
-def test_with_half_of_the_labels_the_graph_is_that_of_umap_learn():
-    from umap.umap_ import discrete_metric_simplicial_set_intersection
-
-    def matrix(graph):
-        return scipy.sparse.csr_matrix((graph.weights, graph.neighbors, graph.starts), copy=True)
-
-    graph = fuzzy_graph(INDICES[:, 1:15], DISTANCES[:, 1:15].astype(np.float32), lambda: None)
-    classes = np.where(np.arange(200) < 100, np.arange(200) % 3, -1)
-    theirs = discrete_metric_simplicial_set_intersection(matrix(graph), classes, far_dist=2.5 / (1 - 0.5))
-    ours = matrix(supervised(graph, classes, 0.5, lambda: None))
-    np.testing.assert_allclose(ours.toarray(), theirs.toarray(), atol=1e-5)
 
 
 def test_y_is_ignored_without_a_weight():

@@ -13,7 +13,7 @@ from umap_cases import blobs, one_thread  # noqa: F401
 
 from batchline.umap import _neighbors
 from batchline.umap._features import Projection
-from batchline.umap._graph import fuzzy_graph, kernel
+from batchline.umap._graph import fuzzy_graph, kernel, supervised
 from batchline.umap._rows import InputRows
 
 METRICS = [("euclidean", 2), ("cosine", 2), ("cityblock", 1), ("minkowski", 3), ("chebyshev", np.inf)]
@@ -96,27 +96,34 @@ def test_the_graph_is_symmetric_and_joins_every_row_fully_to_one_other(points, c
 
 PEER = """
 import sys, numpy as np
-from umap.umap_ import find_ab_params, fuzzy_simplicial_set
+from umap.umap_ import discrete_metric_simplicial_set_intersection, find_ab_params, fuzzy_simplicial_set
 given = np.load(sys.argv[1])
 known = {"knn_indices": given["found"], "knn_dists": given["distances"]}
 graph = fuzzy_simplicial_set(given["x"], 10, None, "euclidean", **known)[0]
-np.savez(sys.argv[1], graph=graph.toarray(), kernels=[find_ab_params(*pair) for pair in given["shapes"]])
+led = discrete_metric_simplicial_set_intersection(graph.copy(), given["classes"], far_dist=2.5 / (1 - 0.5))
+kernels = [find_ab_params(*pair) for pair in given["shapes"]]
+np.savez(sys.argv[1], graph=graph.toarray(), supervised=led.toarray(), kernels=kernels)
 """
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("umap"), reason="needs umap-learn")
-def test_weights_and_kernel_match_umap_learn(tmp_path):
+def test_weights_kernel_and_half_labelled_weights_match_umap_learn(tmp_path):
     x, _ = blobs(120)
     x[:3], x[3:8] = x[10], x[11]
     found, distances = neighbors_of(x)
     shapes = [(1, 0.1), (1, 0), (2, 0.5), (0.5, 0.5)]
     with_self = {"found": np.c_[np.arange(120), found], "distances": np.pad(distances, ((0, 0), (1, 0)))}
-    np.savez(tmp_path / "both.npz", x=x, shapes=shapes, **with_self)
+    classes = np.where(np.arange(120) < 60, np.arange(120) % 3, -1)
+    np.savez(tmp_path / "both.npz", x=x, shapes=shapes, classes=classes, **with_self)
     # Compiling umap-learn would take far longer than interpreting it.
     environment = os.environ | {"NUMBA_DISABLE_JIT": "1"}
     subprocess.run([sys.executable, "-c", PEER, tmp_path / "both.npz"], env=environment, check=True)
     with np.load(tmp_path / "both.npz") as theirs:
-        np.testing.assert_allclose(dense(fuzzy_graph(found, distances, lambda: None)), theirs["graph"], atol=1e-4)
+        graph = fuzzy_graph(found, distances, lambda: None)
+        np.testing.assert_allclose(dense(graph), theirs["graph"], atol=1e-4)
+        np.testing.assert_allclose(
+            dense(supervised(graph, classes, 0.5, lambda: None)), theirs["supervised"], atol=1e-4
+        )
         for (spread, min_dist), expected in zip(shapes, theirs["kernels"], strict=True):
             a, b = kernel(min_dist / spread)
             np.testing.assert_allclose((a / spread ** (2 * b), b), expected, rtol=1e-3)
