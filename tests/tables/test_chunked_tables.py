@@ -10,6 +10,7 @@ import signal
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from shard_server import serving
 from support import check_promises, run_script, same
@@ -39,6 +40,16 @@ def test_a_row_is_the_same_in_every_format_and_mode(tmp_path, suffix):
         assert all(same(table.column(key), expected.column(key)) for key in expected[0])
         with pytest.raises(IndexError):
             table[60]
+
+
+def test_text_keeps_an_accent_in_any_place_and_a_chunk_may_have_very_many_columns(tmp_path):
+    texts = [
+        "a" * at + mark + "b" * (size - at) for size in range(26) for at in range(size + 1) for mark in ("", "é", "\0")
+    ]
+    pq.write_table(pa.table({"text": texts}), tmp_path / "text.parquet", row_group_size=20)
+    assert chunked(tmp_path / "text.parquet").__getbatch__(np.arange(len(texts)))["text"] == texts
+    pq.write_table(pa.table({str(n): [n] for n in range(600)}), tmp_path / "wide.parquet")
+    assert chunked(tmp_path / "wide.parquet")[0] == {str(n): n for n in range(600)}
 
 
 @pytest.mark.parametrize("suffix", ["parquet", "arrows", "feather", "jsonl", "jsonl.zst"])

@@ -16,9 +16,11 @@ _ALIGNMENT = 64
 
 def write_columns(columns: Sequence[Column], faults: Mapping[int, str], out: EntryWriter) -> bytes:
     """Gives the description that `read_columns` needs."""
-    out.expect(sum(map(_size, columns)))
-    layout = [_write(column, out) for column in columns]
-    out.write(b"\0")  # an empty file cannot be mapped
+    content = _Pieces()
+    layout = [_write(column, content) for column in columns]
+    content.write(b"\0")  # an empty file cannot be mapped
+    out.expect(content.size)
+    out.write(*content.pieces)
     return json.dumps([layout, list(faults.items())]).encode()
 
 
@@ -27,15 +29,21 @@ def read_columns(description: bytes, mapped: np.ndarray) -> tuple[list[Column], 
     return [_read(each, mapped) for each in layout], dict(faults)
 
 
-def _size(column: Column) -> int:
-    if isinstance(column, Struct):
-        return sum(map(_size, column.fields.values()))
-    if isinstance(column, Ragged):
-        return _size(column.values) + _size(column.offsets)
-    return column.nbytes + _ALIGNMENT if isinstance(column, np.ndarray) else column.array.nbytes + 2**10
+class _Pieces:
+    """A file to Arrow. It keeps what it is given, and copies nothing."""
+
+    closed = False
+
+    def __init__(self) -> None:
+        self.pieces: list[memoryview] = []
+        self.size = 0
+
+    def write(self, piece: bytes | memoryview) -> None:
+        self.pieces.append(memoryview(piece))
+        self.size += len(piece)
 
 
-def _write(column: Column, out: EntryWriter) -> list[object]:
+def _write(column: Column, out: _Pieces) -> list[object]:
     if isinstance(column, Struct):
         return ["struct", {name: _write(field, out) for name, field in column.fields.items()}]
     if isinstance(column, Ragged):
@@ -46,7 +54,7 @@ def _write(column: Column, out: EntryWriter) -> list[object]:
         out.write(np.ascontiguousarray(column).reshape(-1).view(np.uint8).data)
         return ["array", start, out.size, column.dtype.str, column.shape]
     table = pa.table([column.array], [""])
-    with pa.ipc.new_stream(pa.PythonFile(_Sink(out), "w"), table.schema) as writer:
+    with pa.ipc.new_stream(pa.PythonFile(out, "w"), table.schema) as writer:
         writer.write_table(table)
     return ["arrow", start, out.size]
 
@@ -62,10 +70,3 @@ def _read(layout: list[Sample], mapped: np.ndarray) -> Column:
         return stored.view(rest[2]).reshape(rest[3])
     array = pa.ipc.open_stream(pa.py_buffer(stored)).read_all().column(0)
     return Objects(array.chunk(0) if array.num_chunks == 1 else array)
-
-
-class _Sink:
-    closed = False
-
-    def __init__(self, out: EntryWriter) -> None:
-        self.write = out.write

@@ -9,11 +9,13 @@ come if it was fetched ahead of need. The lock file holds an upper bound of the 
 import contextlib
 import errno
 import fcntl
+import itertools
 import os
 import re
 import shutil
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
 _AWAITED_SECONDS = 3600
 _OURS = re.compile(r"([0-9a-f]{24}(?:-[0-9a-f]{24})?)\.(data|tar|idx|part|ref)")
 _MANY_ENTRIES = 256
+_MOST_PIECES = 1024  # that the system takes in one write
 
 
 class CacheFull(OSError):
@@ -243,17 +246,22 @@ class EntryWriter:
         """Make room for this much, and for a small index, or give back what was reserved beyond it."""
         self._reserve(size + size // 1024 + 512)
 
-    def write(self, piece: bytes | memoryview) -> None:
+    def write(self, *pieces: bytes | memoryview) -> None:
+        """Pieces that come in one call let the system use large pages, which are quicker to fill and to read."""
         if self._stop and self._stop.is_set():
             raise FetchCancelled
-        if (end := self.size + len(piece)) > self._reserved:
+        if (end := self.size + sum(map(len, pieces))) > self._reserved:
             try:
                 self._reserve(end + end // 8)  # how far compressed data expands is not known beforehand
             except OSError:
                 self._reserve(end)
-        rest = memoryview(piece)
+        rest = deque(memoryview(piece) for piece in pieces)
         while rest:
-            rest = rest[os.write(self.fd, rest) :]
+            written = os.writev(self.fd, list(itertools.islice(rest, _MOST_PIECES)))
+            while rest and written >= len(rest[0]):
+                written -= len(rest.popleft())
+            if written:
+                rest[0] = rest[0][written:]
         self.size = end
 
     def _reserve(self, size: int) -> None:

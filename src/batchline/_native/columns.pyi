@@ -5,6 +5,14 @@ from numpy.typing import NDArray
 
 from batchline._types import Sample
 
+def locate(
+    starts: NDArray[np.int64], is_open: NDArray[np.bool_], indices: NDArray[np.int64], out: NDArray[np.int64], /
+) -> int:
+    """The two rows of `out` become each index's chunk, and its row there. Gives a chunk that is not open, or -1."""
+
+def chunks_of(starts: NDArray[np.int64], indices: NDArray[np.int64], /) -> list[int]:
+    """The chunks that hold these indices, each once, in the order of first use."""
+
 def take_rows(
     chunks: list[memoryview] | dict[int, memoryview],
     which: NDArray[np.int64],

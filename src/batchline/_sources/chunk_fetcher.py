@@ -5,7 +5,6 @@ import threading
 
 from batchline._io.cache import CacheFull, touch
 from batchline._io.locks import Lock
-from batchline._sources.chunk_store import REQUESTS_AT_ONCE
 from batchline._sources.layout import ChunkId
 
 _AHEAD_AT_ONCE = 8
@@ -25,7 +24,7 @@ class ChunkFetcher:
         self._expected: dict[ChunkId, None] = {}
         self._pins: dict[ChunkId, Lock | None] = {}
         self._awaited: dict[ChunkId, str] = {}
-        self._threads = self._urgent = self._largest = 0
+        self._threads = self._most_threads = self._urgent = self._largest = 0
         self._cache_full = False
         self._owner = os.getpid()
         self._error: CacheFull | None = None
@@ -33,6 +32,7 @@ class ChunkFetcher:
     def expect(self, chunk: ChunkId) -> None:
         with self._lock:
             self._expected[chunk] = None
+            self._most_threads = max(self._most_threads, chunk[0].store.fetches_at_once())
 
     def need(self, chunk: ChunkId) -> None:
         with self._lock:
@@ -53,7 +53,7 @@ class ChunkFetcher:
             if self._error:
                 raise self._error
             waiting = len(self._needed) or (0 if self._cache_full or self._urgent else len(self._expected))
-            limit = REQUESTS_AT_ONCE if self._needed else _AHEAD_AT_ONCE
+            limit = self._most_threads if self._needed else min(self._most_threads, _AHEAD_AT_ONCE)
             for _ in range(0 if self._stop.is_set() else min(waiting, limit - self._threads)):
                 threading.Thread(target=self._serve, name="batchline-download", daemon=True).start()
                 self._threads += 1

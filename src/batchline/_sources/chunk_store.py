@@ -52,7 +52,8 @@ class ChunkStore:
         if isinstance(cache_size, float) and cache_size.is_integer():
             cache_size = int(cache_size)
         size = None if cache_size is None else integer("cache_size, in bytes,", cache_size, 1)
-        if any(is_remote(url) for url in urls if "://" in url):
+        self._remote = any(is_remote(url) for url in urls if "://" in url)
+        if self._remote:
             require("obstore.store", "remote")  # now, as a fork during a download thread's import would hang
         self.urls, self.format, self._options = urls, format, portable(options)
         root = cache_root(cache_dir)
@@ -115,9 +116,13 @@ class ChunkStore:
 
         return self.for_each(summary, list(range(len(self.urls))), title)
 
+    def fetches_at_once(self) -> int:
+        """Decoding keeps a core busy. One more thread covers the waits; still more would only take memory."""
+        return REQUESTS_AT_ONCE if self._remote else min(cores() + 1, REQUESTS_AT_ONCE)
+
     def for_each(self, work: Callable[[int], T], numbers: list[int], title: str | None, unit: str = "file") -> list[T]:
         """Work on files or chunks, on as many threads as suit the place where they lie."""
-        threads = REQUESTS_AT_ONCE // 2 if is_remote(self.urls[0]) else min(max(cores(), 2), 16)
+        threads = REQUESTS_AT_ONCE // 2 if self._remote else self.fetches_at_once()
         try:
             return in_parallel(work, numbers, threads, title, unit)
         except CacheFull:

@@ -18,7 +18,8 @@ from batchline._formats.protocol import Chunk, Collated, Field, Scan, Span, Unre
 from batchline._io.cache import CacheEntry
 from batchline._io.file import changed_error
 from batchline._io.parallel import in_parallel
-from batchline._sources.chunk_store import DECODED_BYTES, REQUESTS_AT_ONCE, ChunkStore
+from batchline._native.columns import chunks_of
+from batchline._sources.chunk_store import DECODED_BYTES, ChunkStore
 from batchline._sources.layout import ChunkId, ChunkLayout, Groups
 from batchline._sources.protocol import Source
 from batchline._types import Batch, Indices, Sample
@@ -123,7 +124,7 @@ class ChunkedSource(Source, ChunkLayout):
         return Groups(self.counts, None)
 
     def cached_chunks(self, indices: Indices) -> list[ChunkId]:
-        numbers = list(dict.fromkeys(self._numbers(indices).tolist()))
+        numbers = chunks_of(self._starts, indices)
         if not self._all_decoded:
             numbers = [number for number in numbers if self._is_cached(number)]
         return [(self, number) for number in numbers]
@@ -161,7 +162,7 @@ class ChunkedSource(Source, ChunkLayout):
             while True:
                 self._recover(number, code)
                 absent = sorted(n for n in needed if n not in self._open[False] and n not in self._open[True])
-                threads = REQUESTS_AT_ONCE if sum(map(self._is_cached, absent)) > 1 else 1
+                threads = self.store.fetches_at_once() if sum(map(self._is_cached, absent)) > 1 else 1
                 in_parallel(lambda n: self._open_chunk(n, pins), absent, threads)
                 self._trim(needed)
                 try:

@@ -14,7 +14,7 @@ from batchline._formats.column_file import read_columns
 from batchline._formats.protocol import Chunk, ChunkPlace, ChunkReader, Collated, Fields, StoredChunk, Unreadable
 from batchline._formats.table_columns import Column, Objects, Struct, take
 from batchline._io.file import MappedFile
-from batchline._native.columns import first_written, map_file, take_rows, take_strings
+from batchline._native.columns import first_written, locate, map_file, take_rows, take_strings
 from batchline._native.core import empty
 from batchline._types import Batch, Indices, Sample
 
@@ -155,10 +155,10 @@ class TableReader(ChunkReader):
     def _read(
         self, indices: Indices, read: Callable[[Hashable, _OpenColumn, Indices, Indices], T]
     ) -> dict[Hashable, T]:
-        owners = self.starts.searchsorted(indices, "right") - 1
-        if not (is_open := self._is_open[owners]).all():
-            raise Unreadable(int(owners[is_open.argmin()]), errno.ENOENT)
-        rows = indices - self.starts[owners]
+        places = np.empty((2, len(indices)), np.int64)
+        if (absent := locate(self.starts, self._is_open, indices, places)) >= 0:
+            raise Unreadable(absent, errno.ENOENT)
+        owners, rows = places[0], places[1]
         for number in self._faults.keys() & owners.tolist() if self._faults else ():
             (bad_rows, messages), own = self._faults[number], rows[owners == number]
             if bad := [row for row in own.tolist() if row in messages]:
