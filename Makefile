@@ -4,7 +4,7 @@ BUILD_TOOLS = scikit-build-core nanobind numpy cmake ninja
 # Packages are installed without bytecode, which is quicker if what is then imported may keep its own.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint bench fuzz clean FORCE
+.PHONY: run test lint docs bench fuzz clean FORCE
 
 run: .venv-run/batchline
 	.venv-run/bin/python examples/quickstart.py
@@ -18,6 +18,10 @@ lint: .venv-test/batchline
 	.venv-test/bin/mypy
 	.venv-test/bin/lint-imports
 
+docs: .venv-docs/ready
+	NO_MKDOCS_2_WARNING=1 .venv-docs/bin/mkdocs build
+	@echo "To read it with search: $(PYTHON) -m http.server --bind 127.0.0.1 --directory build/site"
+
 bench: .venv-bench/batchline
 	.venv-bench/bin/python benchmarks/run_all.py $(ARGS)
 
@@ -28,13 +32,18 @@ clean:
 	rm -rf .venv-* build
 
 .venv-run/ready: examples/requirements.txt
-.venv-test/ready: tests/requirements.txt
+.venv-test/ready: tests/requirements.txt docs/requirements.txt
 .venv-bench/ready: benchmarks/requirements.txt
 
 .venv-run/ready .venv-test/ready .venv-bench/ready:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install -q --upgrade pip
 	$(@D)/bin/pip install -q --no-compile $(BUILD_TOOLS) -r $<
+	touch $@
+
+.venv-docs/ready: docs/requirements.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q --no-compile -r $<
 	touch $@
 
 .venv-%/batchline: .venv-%/ready FORCE

@@ -1,4 +1,4 @@
-"""The public names and signatures are pinned, and the reference has them all.
+"""The public names and signatures are pinned, and each name is documented.
 
 A name is kept for good. After adding one, run this file as a script to rewrite tests/golden/interface.txt.
 """
@@ -7,7 +7,6 @@ import ast
 import importlib
 import inspect
 import pkgutil
-import re
 import textwrap
 from pathlib import Path
 
@@ -29,7 +28,6 @@ MODULES = (
 RECORDS = {"DataLoader.stats": Stats, "worker_info": WorkerInfo, "umap.ParametricUMAP.fit": Progress}
 PROTOCOLS = ("__call__", "__len__", "__getitem__", "__getitems__", "__getbatch__", "__iter__", "__aiter__", "__enter__")
 GOLDEN = Path(__file__).parent / "golden" / "interface.txt"
-REFERENCE = Path(__file__).parents[1] / "docs" / "reference.md"
 
 
 def signature(function, bound=False):
@@ -86,11 +84,6 @@ def interface():
     return lines + [f"{name} gives {', '.join(record.__annotations__)}" for name, record in RECORDS.items()]
 
 
-def reference_rows():
-    """Each row of the reference's tables, by the code in its first cell."""
-    return {row[1]: row[0] for row in re.finditer(r"^\| `([^`]+)` \|.*", REFERENCE.read_text(), re.M)}
-
-
 def test_the_names_and_signatures_are_those_that_were_released():
     assert interface() == GOLDEN.read_text().splitlines()
 
@@ -103,21 +96,13 @@ def test_no_other_module_looks_public():
     assert ["batchline", *(name for package in MODULES for name in public_modules(package))] == list(MODULES)
 
 
-def test_the_reference_has_every_name_with_its_signature_and_a_link():
-    rows = reference_rows()
-    for name, value in public_names():
-        head, *lines = describe(name, value)
-        assert re.search(r"\]\([\w-]+\.md", rows[head]), name
-        for line in lines:
-            member = line.removeprefix(name).removesuffix(" = ...")
-            said_once_for_all_samplers = member in (".fingerprint()", ".indices_at(positions, seed)")
-            is_parameter = name.startswith("umap.") and f"{member[1:]}=" in head
-            if not (member.startswith(".__") or said_once_for_all_samplers or is_parameter):
-                assert name + member in rows or f"`{member}`" in rows[head], line
+def test_every_name_has_a_docstring_for_the_reference():
+    assert [name for name, value in public_names() if not value.__doc__] == []
 
 
-def test_the_reference_has_nothing_that_is_not_public():
-    assert set(reference_rows()) <= {line.removesuffix(" = ...") for line in interface()}
+def test_the_docstrings_of_the_loader_and_its_stats_explain_every_argument_and_field():
+    for kind in batchline.DataLoader, Stats:
+        assert [name for name in inspect.signature(kind).parameters if f" {name}: " not in kind.__doc__] == []
 
 
 if __name__ == "__main__":

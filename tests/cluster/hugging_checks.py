@@ -190,6 +190,14 @@ def test_a_transformers_that_is_too_old_is_named_on_one_rank(monkeypatch):
         type("Trainer", (TrainerMixin, transformers.Trainer), {})
 
 
+def test_the_manuals_trainer_and_accelerator_save_the_state_on_one_rank(folder):
+    exec(manual_block("frameworks.md", "import torch\nimport transformers"), names := {})
+    assert json.loads(Path("run/checkpoint-2/batchline_state.json").read_text())["position"] == 16
+    exec(manual_block("frameworks.md", "from accelerate"), names)
+    names["accelerator"].save_state(folder)
+    assert torch.load(folder / "custom_checkpoint_0.pkl") == names["loader"].state_dict()
+
+
 def test_the_manuals_way_to_log_stats_on_one_rank(folder):
     names = {"TrainerMixin": TrainerMixin, "transformers": transformers}
     exec(manual_block("waiting.md", "class Trainer"), names)

@@ -279,6 +279,11 @@ def test_fabric_goes_on_from_a_loaded_state(seed):
         assert [batch for batch, _ in run(unbroken[done - 1][1])][: 9 - done] == batches[done:]
 
 
+def test_the_manuals_fit_on_one_rank():
+    exec(manual_block("frameworks.md", "import lightning"), names := {"__name__": "manual"})
+    assert names["trainer"].global_step == 8
+
+
 def test_the_manuals_way_to_log_stats_on_one_rank():
     names = {"lightning": lightning}
     exec(manual_block("waiting.md", "class LogLoader"), names)

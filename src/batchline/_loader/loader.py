@@ -43,41 +43,51 @@ from batchline._workers.protocol import WorkerConfig
 
 
 class DataLoader:
-    """Batches of a dataset: the same for any number of workers, split exactly over ranks, and resumable anywhere.
+    """Batches of a dataset, by `for` or `async for`. Each loop over the loader, called a pass, is the next epoch.
+
+    The batches are the same for any number of workers, and a run resumes in mid-epoch from `state_dict()`. A rank is
+    one process of a distributed run. `len(loader)` is this rank's steps in a whole epoch, and `with` calls `close()`.
 
     Args:
         dataset: An array or tensor, a tuple or dict of them, a table, anything with `__len__` and `__getitem__`,
-            or a stream.
-        batch_size: Samples in each rank's batch. `None` gives samples one by one.
-        shuffle: A new order each epoch.
+            or any other iterable, which is read as a stream.
+        batch_size: The samples in each rank's batch. `None` gives samples one by one.
+        shuffle: Use a new random order in each epoch.
         sampler: The order, as a `Sampler` or any iterable of indices.
-        batch_sampler: The batches, in place of `batch_size`, `shuffle` and `sampler`.
+        batch_sampler: The indices of each batch, in place of `batch_size`, `shuffle` and `sampler`.
         drop_last: Drop the epoch's last step if it is incomplete.
-        pad_last: Fill short batches up with repeated samples, and give each batch as `Padded(batch, mask)`.
-        seed: Decides the order and all randomness in loading. `None` draws one, or on several ranks means 0.
-        transform: A function of one sample; a list chains them; a tuple or dict applies them field by field.
-        collate_fn: A function from a list of samples to a batch, or a tuple or dict of them.
-        batch_transform: A function of the collated batch, in the forms of `transform`. It runs in the worker.
-        on_error: What a sample's exception leads to: "raise", "skip" or "replace".
-        max_errors: How many may be skipped or replaced in an epoch: a count, a fraction, or `None` for any number.
-        num_workers: 0 loads in the caller's thread. "auto" takes this rank's share of the cores, and "adaptive"
-            finds the best number as it runs.
-        backend: "threads", "processes" or "ray". "auto" takes threads where none of the user's code runs.
-        prefetch_factor: Batches loaded ahead for each worker.
-        persistent_workers: Keep the workers between epochs, and load across an epoch's end.
+        pad_last: Fill short batches with repeated samples, and give each batch as `Padded(batch, mask)`. The mask is
+            true for the real samples.
+        seed: Decides the order and all random numbers in loading. `None` draws a seed, or on several ranks means 0.
+        transform: A function of one sample. A list of functions runs one after the other, and a tuple or dict has one
+            for each field of the sample.
+        collate_fn: A function from a list of samples to a batch, or a tuple or dict with one for each field.
+        batch_transform: A function of the collated batch, in the same forms as `transform`. It runs in the worker.
+        on_error: What to do when a sample raises: "raise" the error, "skip" the sample, or "replace" it by another.
+        max_errors: How many samples each rank may skip or replace in an epoch: a count, a fraction of its epoch, or
+            `None` for any number.
+        num_workers: How many workers load in parallel. 0 loads in your own thread, "auto" takes this rank's share of
+            the cores, and "adaptive" changes the number as it runs.
+        backend: What the workers are: "threads", "processes" or "ray". "auto" takes threads if none of your code runs
+            in them, and otherwise processes.
+        prefetch_factor: How many batches each worker loads ahead.
+        persistent_workers: Keep the workers between epochs, and load the next epoch's first batches early.
         timeout: Seconds to wait for one batch before raising `LoaderTimeout`.
         worker_init_fn: Called in each new worker, with its number.
-        multiprocessing_context: "fork", "forkserver", "spawn", or a context.
+        multiprocessing_context: How processes start: "fork", "forkserver", "spawn", or a context.
         numa: `True` or a `Numa`, to bind workers to NUMA nodes.
-        distributed: `True` splits the data over the launcher's ranks, a process group over its own, `False` not at all.
-        rank: This rank, with `world_size`, in place of asking the launcher.
+        distributed: `True` splits the data over the ranks that the launcher started, and a process group over its own
+            ranks. `False` gives every rank all the data. Under a launcher of several ranks, you must choose.
+        rank: This process's rank. Give it with `world_size`, in place of `distributed`.
         world_size: The number of ranks.
-        presplit: Whether an iterable sampler or an `IterableDataset` already gives each rank its own share.
-        even_steps: Give every rank the same number of steps.
-        output: "numpy", "torch" or "jax". `None` means torch where samples hold tensors or there is a device.
-        device: Where batches are copied to, one step ahead of their use. A JAX sharding that spans processes
-            gives global arrays, and decides the rank.
-        pin_memory: Put batches in pinned memory.
+        presplit: Whether an iterable sampler or an `IterableDataset` already gives each rank its own share. On
+            several ranks, you must say.
+        even_steps: Give every rank the same number of steps. `False` never moves or repeats a sample to that end.
+        output: The kind of array in a batch: "numpy", "torch" or "jax". `None` means JAX if `device` is JAX's, torch
+            if samples hold tensors or `device` or `pin_memory` is set, and otherwise NumPy.
+        device: Where to copy each batch, one step ahead of its use. A JAX sharding that spans processes gives global
+            arrays, and decides the rank.
+        pin_memory: Put batches in pinned memory, from which a GPU copies faster.
     """
 
     def __init__(
@@ -179,25 +189,27 @@ class DataLoader:
 
     @property
     def dataset(self) -> object:
+        """The dataset. Arrays that you passed are wrapped in `Arrays`."""
         return self._dataset
 
     @property
     def batch_size(self) -> int | None:
+        """The samples in each rank's batch."""
         return self._batching.batch_size
 
     @property
     def batch_sampler(self) -> AnySampler | None:
-        """The one that was given, if any."""
+        """The batch sampler that you passed, or `None`."""
         return self._batching.sampler if self._batching.batched else None
 
     @property
     def sampler(self) -> SamplerView:
-        """The sampler or batch sampler in use. Its `set_epoch` is the loader's."""
+        """The sampler or batch sampler in use. Calling its `set_epoch` sets the loader's epoch."""
         return SamplerView(self._producer, self._tracker)
 
     @property
     def seed(self) -> int:
-        """Assigning it counts from the next pass."""
+        """The seed. If you assign another, it counts from the next pass."""
         return self._tracker.seed
 
     @seed.setter
@@ -206,34 +218,41 @@ class DataLoader:
 
     @property
     def num_samples(self) -> int:
-        """The positions in an epoch, over all ranks."""
+        """The length of an epoch over all ranks: in samples, or under a batch sampler in batches."""
         return self._producer.length().positions
 
     @property
     def epoch(self) -> int:
-        """The epoch that the state stands in."""
+        """The epoch that is running or, between passes, the one that comes next."""
         return self._tracker.epoch
 
     @property
     def step(self) -> int:
-        """How many steps of an uninterrupted epoch, under this loader's settings, lie before the state."""
+        """The steps done in this epoch. After a resume, they are counted as if with this batch size and these ranks."""
         return self._producer.step_at(self._tracker.position.offset)
 
     def set_epoch(self, epoch: int) -> None:
-        """Pick the next pass's epoch. A loaded position in that epoch is kept."""
+        """Choose the next pass's epoch. If you have loaded a state from that epoch, its position is kept."""
         self._tracker.set_epoch(epoch)
 
     def state_dict(self) -> StateDict:
-        """What the consumer has received, as a small JSON value that is equal on all ranks."""
+        """The seed, the epoch and the position after your last batch, as a small JSON value that all ranks share."""
         return self._producer.save(self._tracker.position).as_dict()
 
     def load_state_dict(self, state: Mapping[str, object]) -> None:
-        """Make the next pass continue from a state, whose seed is adopted."""
+        """Make the next pass continue from a saved state, with that state's seed.
+
+        The workers, the batch size and the number of ranks may have changed. Another sampler or dataset length raises
+        `StateError`.
+        """
         self._tracker.load(self._producer.restore(parse(state)))
         self._just_loaded = dict(state)
 
     def indices(self, step: int | None = None, epoch: int | None = None) -> Keys:
-        """The dataset's indices in this rank's batch at a step; with no arguments, in the batch last handed out."""
+        """The dataset's indices in this rank's batch at a step, or with no arguments in the batch that you last got.
+
+        Only the second form shows which samples were skipped or replaced.
+        """
         task, current = self._task(step, epoch), self._tracker.current
         planned = task.indices[:0] if task.filler else task.indices
         return as_keys(planned if step is not None or current is None else cast(Keys, current.indices))
@@ -241,7 +260,13 @@ class DataLoader:
     def batch(
         self, step: int | None = None, epoch: int | None = None, *, state: Mapping[str, object] | None = None
     ) -> Batch:
-        """Rebuild one batch without those before it: that of a step, that after a state, or the one last handed out."""
+        """Rebuild one batch without loading those before it. With no arguments, it is the batch that you last got.
+
+        Args:
+            step: The batch's number in its epoch, from 0.
+            epoch: Its epoch; by default the present one.
+            state: A saved state, in place of `step` and `epoch`. You get the batch that follows it.
+        """
         if state is not None and (step is not None or epoch is not None):
             raise TypeError("batch() takes a step and an epoch, or a state, not both")
         producer = self._indexed()
@@ -299,7 +324,7 @@ class DataLoader:
         return f"<DataLoader of {type(self._dataset).__name__}, batch_size={self.batch_size}, workers={workers}>"
 
     def close(self) -> None:
-        """End all workers and iterators, and free their memory. The state stays, and a new pass starts new workers."""
+        """End all workers and passes, and free their memory. The state stays, and a new pass starts new workers."""
         for iterator in list(self._iterators):
             iterator.close()
         self._producer.close()

@@ -19,9 +19,24 @@ class SlowSample(NamedTuple):
 class Stats:
     """Totals since the loader was made, on this rank. Printed, it says what holds the training back, and what to try.
 
-    `elapsed_seconds` is the time in passes, of which the consumer spent `wait_seconds` in `next()`, and
-    `startup_seconds` of that for each pass's first batch. The four stages' seconds are summed over the workers.
-    `slowest` has up to five samples that took over a millisecond, each with its `seconds` and `description`.
+    Attributes:
+        batches: The batches that you have received.
+        samples: The samples in them. Without `seed=`, the drop-in counts a batch as one sample unless its indices are
+            a list or an array, and it counts an `IterableDataset`'s short batches as full.
+        errors: The samples that raised, and were skipped or replaced.
+        restarts: The workers that died.
+        workers: The number of workers in the latest pass.
+        backend: What they were, or `None` with no workers.
+        elapsed_seconds: The time within passes, so not that of validation between them.
+        wait_seconds: The part of that time which your loop spent waiting for a batch.
+        startup_seconds: The part of that wait which was for each pass's first batch.
+        read_seconds: The time in the dataset or in a stream's stages, and in seeding. Like the next two, it is summed
+            over the workers.
+        transform_seconds: The time in `transform` and `batch_transform`.
+        collate_seconds: The time in collation, unless the dataset or a native transform makes the batch itself.
+        device_seconds: The time to convert batches to `output`, pin them, and start their copy to the device.
+        slowest: Up to five samples that took over 1 ms, or batches read in one call that took over 10 ms, each with its
+            `seconds` and `description`. A worker's first sample is left out, since it pays for imports.
     """
 
     batches: int = 0
