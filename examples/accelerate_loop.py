@@ -18,7 +18,7 @@ import batchline as bl
 def main(folder, max_steps=None):
     accelerator = Accelerator()
     inputs = np.random.default_rng(0).standard_normal((1000, 16), np.float32)
-    # The loader splits the data and moves it to the device itself; prepare() would hand it back unchanged.
+    # The loader splits the data and moves it to the device itself; prepare() would return it unchanged.
     loader = bl.DataLoader(
         (inputs, inputs[:, :4].argmax(1)), 32, shuffle=True, seed=0, distributed=True, device=accelerator.device
     )

@@ -1,4 +1,4 @@
-"""Lightning saves the loader's state in its checkpoints, so a fit resumes at the very batch.
+"""Lightning saves the loader's state in its checkpoints, so a fit resumes at the exact batch.
 
     python examples/lightning_fit.py runs --devices 2
 

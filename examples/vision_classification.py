@@ -33,16 +33,16 @@ def main(folder, epochs=5, size=176):
     loader = bl.DataLoader(
         training, 32, shuffle=True, seed=0, transform=(recipe, None), batch_transform=mix, num_workers="auto"
     )
-    middle = v2.Compose([v2.Resize(size * 8 // 7), v2.CenterCrop(size), *NORMALIZE])
-    validation = bl.DataLoader(held_out, 64, transform=(middle, None), num_workers="auto")
+    center = v2.Compose([v2.Resize(size * 8 // 7), v2.CenterCrop(size), *NORMALIZE])
+    validation = bl.DataLoader(held_out, 64, transform=(center, None), num_workers="auto")
 
     head = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, classes))
     model = nn.Sequential(block(3, 16), block(16, 32), block(32, 64), block(64, 64), head)
     optimizer, losses = torch.optim.AdamW(model.parameters(), 3e-3), []
     for epoch in range(epochs):
         model.train()
-        for images, shares in loader:
-            loss = nn.functional.cross_entropy(model(images), shares, label_smoothing=0.1)
+        for images, probabilities in loader:
+            loss = nn.functional.cross_entropy(model(images), probabilities, label_smoothing=0.1)
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()

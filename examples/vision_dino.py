@@ -41,7 +41,9 @@ class Prototypes(nn.Linear):
 def main(folder, epochs=3, large=224, small=96):
     chains = [view(large, (0.4, 1), 1.0), view(large, (0.4, 1), 0.1, 0.2), *[view(small, (0.05, 0.4), 0.5)] * 8]
     photos = bl.ImageFolder(folder, classes=False)
-    loader = bl.DataLoader(photos, 16, True, drop_last=True, seed=0, transform=v2.Views(chains), num_workers="auto")
+    loader = bl.DataLoader(
+        photos, 16, shuffle=True, drop_last=True, seed=0, transform=v2.Views(chains), num_workers="auto"
+    )
 
     student = nn.Sequential(
         block(3, 32),

@@ -75,7 +75,7 @@ def test_pack_replaces_nothing_unasked(here):
     write_files(here / "in", {"a.txt": b"", "b.txt": b""})
     run("pack", "in", "out/%d.tar", "--max-count", 1)
     assert "--force" in fails("pack", "in", "out/%d.tar")
-    assert "1.tar is of an earlier run" in run("pack", "in", "out/%d.tar", "--force").err
+    assert "1.tar is left from an earlier run" in run("pack", "in", "out/%d.tar", "--force").err
     assert "outside in" in fails("pack", "in", "in/out/%d.tar", status=2)
     assert "one number" in fails("pack", "in", "out.tar", status=2)
     os.symlink(".", "in/loop")

@@ -126,6 +126,7 @@ def test_arrays_of_floats_with_channels_first_are_drawn():
         ("show absent:thing", 1, "No module named 'absent'"),
         ("show pipe:ls", 1, "a command is not a SOURCE"),
         ("show", 2, "batchline show --help"),
+        ("tokenize t.csv --fields a", 2, "No such option"),
         ("shwo", 2, "No such command"),
         ("bench x.npy -j many", 2, "0,2,8"),
         ("bench x.npy --crop 8", 1, "hold none"),
@@ -194,3 +195,10 @@ def test_what_a_child_process_prints_stays_out_of_the_json(here):
     (here / "mine.py").write_text("import os\nos.system('echo chatter')\nrows = [1, 2]\n")
     result = run_without((), "show", "mine:rows", "--json")
     assert (result.json["samples"], result.err) == (2, "chatter\n")
+
+
+@pytest.mark.parametrize("command", ["show", "verify", "bench", "tokenize", "umap"])
+def test_help_has_a_commands_own_options_before_those_of_its_source(command):
+    own, shared = run(command, "--help").out.split("Kinds of SOURCE:")
+    assert "--json" in own and "--delimiter" not in own
+    assert "--kind" in shared and "--delimiter" in shared

@@ -27,9 +27,9 @@ from batchline._cli.verify import verify
 @click.version_option(__version__, prog_name="batchline", message="%(prog)s %(version)s")
 @click.pass_context
 def batchline(context: click.Context) -> None:
-    """Look at, check, pack and time training data.
+    """Inspect, check, convert and time training data.
 
-    Set BATCHLINE_TRACEBACK=1 to see where an error comes from.
+    'batchline COMMAND --help' explains a command. Set BATCHLINE_TRACEBACK=1 to get an error's traceback.
     """
     if context.invoked_subcommand is None:
         click.echo(context.get_help())

@@ -8,7 +8,8 @@ import click
 from batchline._cli import timing
 from batchline._cli.fields import picture_format
 from batchline._cli.output import Report, counted, explain, progress, reports
-from batchline._cli.source import HELP, SourceSpec, takes_source
+from batchline._cli.source import SourceSpec
+from batchline._cli.source_options import SourceCommand, takes_source
 from batchline._cli.user_code import Pipeline, find_object
 from batchline._collate.default import collate
 from batchline._collate.tree import fields, rebuild
@@ -31,15 +32,27 @@ def _counts(context: click.Context, option: click.Parameter, text: str | None) -
     return sorted(set(map(int, text.split(","))))
 
 
-@click.command(epilog=HELP, short_help="Find what makes loading slow, and the settings to use.")
-@click.option("-b", "--batch-size", type=click.IntRange(1), help="By default your loader's, or 64.")
-@click.option("--shuffle/--no-shuffle", default=None, help="By default as your loader does, or shuffled.")
-@click.option("--transform", metavar="MODULE:OBJECT", help="A transform of yours.")
-@click.option("--collate", "collate_fn", metavar="MODULE:OBJECT", help="A collate_fn of yours.")
-@click.option("--crop", type=click.IntRange(0), help="Crop encoded images to this size: by default 224. 0 for none.")
-@click.option("-j", "--workers", metavar="N,N", callback=_counts, help="By default 0, 1, 2, 4 ... as far as can help.")
-@click.option("--backend", type=click.Choice(["threads", "processes"]), help="By default both.")
-@click.option("--seconds", type=click.FloatRange(0, 3600, min_open=True), default=2.0, help="For each measurement.")
+@click.command(cls=SourceCommand, short_help="Time loading, and recommend the loader's settings.")
+@click.option("-b", "--batch-size", type=click.IntRange(1), help="By default, your loader's, or else 64.")
+@click.option("--shuffle/--no-shuffle", default=None, help="By default, as your loader does, or else shuffled.")
+@click.option("--transform", metavar="MODULE:OBJECT", help="Your transform, to apply to each sample.")
+@click.option("--collate", "collate_fn", metavar="MODULE:OBJECT", help="Your collate_fn, to make each batch.")
+@click.option(
+    "--crop",
+    type=click.IntRange(0),
+    help="Decode and crop images to this size. By default, 224. 0 leaves them encoded.",
+)
+@click.option(
+    "-j",
+    "--workers",
+    metavar="N,N",
+    callback=_counts,
+    help="The worker counts to try. By default 0, 1, 2, 4 ... while more can help.",
+)
+@click.option("--backend", type=click.Choice(["threads", "processes"]), help="Try only this kind of worker.")
+@click.option(
+    "--seconds", type=click.FloatRange(0, 3600, min_open=True), default=2.0, help="How long to time each setting."
+)
 @takes_source
 @reports
 def bench(
@@ -54,7 +67,7 @@ def bench(
     backend: str | None,
     seconds: float,
 ) -> None:
-    """Time SOURCE by worker count and backend, split the time over the stages, and say which settings to use."""
+    """Time loading SOURCE with several worker counts, show where the time goes, and recommend settings."""
     pipeline = _batched(source.open(), batch_size, shuffle)
     own_loader = any(step is not None for step in (pipeline.transform, pipeline.collate_fn, pipeline.batch_transform))
     if transform:
@@ -141,7 +154,7 @@ def _tables(report: Report, runs: list[timing.Measurement], best: timing.Measure
         remark = " ".join(["<- use"] * (run is best) + ["(yours)"] * run.own)
         speeds.append((str(run.workers), run.backend or "", rate, f"{wait * 1e3:,.0f} ms", remark))
     report.table(speeds, "><>><")
-    times = [("stage", "us a sample", "share", "")]
+    times = [("stage", "us/sample", "share", "")]
     for stage, spent in stages.items():
         share, remark = spent / sum(stages.values()), "with processes only" * (stage == "hand_over")
         times.append(("transfer" if stage == "hand_over" else stage, f"{spent * 1e6:,.2f}", f"{share:.0%}", remark))

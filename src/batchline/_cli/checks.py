@@ -301,9 +301,12 @@ def range_checks(
     """A check for each chunk, or where there are none, for each `size` samples."""
     layout, length = as_source(dataset).layout(), len(dataset)
     chunks = layout.groups().counts.cumsum().tolist() if layout is not None and layout.chunked else []
-    cuts = [0, *(chunks or [*range(size or 1, length, size or 1), length])]
-    ranges = filter(None, itertools.starmap(range, itertools.pairwise(cuts)))
-    return [RangeCheck(dataset, rules, rows, names, file, is_chunk=bool(chunks)) for rows in ranges]
+    ranges = itertools.starmap(range, itertools.pairwise([0, *chunks])) if chunks else even_ranges(length, size or 1)
+    return [RangeCheck(dataset, rules, rows, names, file, is_chunk=bool(chunks)) for rows in ranges if rows]
+
+
+def even_ranges(length: int, size: int) -> list[range]:
+    return [range(start, min(start + size, length)) for start in range(0, length, size)]
 
 
 @dataclass(frozen=True)

@@ -80,11 +80,11 @@ def choose_features(
         # A list of numbers beside an image is more likely its box than its features.
         chosen = ([name for name in large if not isinstance(rest[name], list)] or images or large)[:1] or list(numbers)
         if not chosen:
-            raise Error(f"there are no numbers or images to lay out in {some(list(sample), 20)}")
+            raise Error(f"there are no numbers or images to map in {some(list(sample), 20)}")
         if fitted_on and len(chosen) > 1:
             raise Error(
                 f"the model was fitted on {some(fitted_on, 20)}, but the source has {some(chosen, 20)}; "
-                "name the fields that stand for those, in order, with --input"
+                "name the fields that match those, in order, with --input"
             )
     pictures = any(is_picture(name, sample[name]) for name in chosen)
     return Features(names, chosen, label, CenterCrop(size, size) if pictures else None)
@@ -126,7 +126,7 @@ def read_rows(
                     if row.dtype.kind == "f" and not np.isfinite(row).all():
                         place = int(np.argmin(np.isfinite(row).ravel())) if row.size == len(features.inputs) else None
                         raise Error(
-                            f"{pipeline.describe(len(labels))} has a gap, NaN or infinity in "
+                            f"{pipeline.describe(len(labels))} has a missing value, NaN or infinity in "
                             f"{some(features.inputs) if place is None else features.inputs[place]}: fill it in, as "
                             "--nulls does for a table, or leave the field out with --input"
                         )

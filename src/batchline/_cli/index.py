@@ -10,7 +10,8 @@ import click
 from batchline._cli.checks import raw_samples
 from batchline._cli.kinds import kind_of
 from batchline._cli.output import Report, check_destination, counted, explain, reports, tell
-from batchline._cli.source import SourceSpec, source_option
+from batchline._cli.source import SourceSpec
+from batchline._cli.source_options import source_option
 from batchline._errors import EmptyError, Error
 from batchline._formats.compression import compression
 from batchline._formats.tar.index import count_in, make_index, stamp_of
@@ -21,17 +22,24 @@ from batchline._io.urls import Options, expand
 from batchline._types import Sample
 
 
-@click.command(short_help="Write the list of some shards, or of a table's files, with their counts.")
+@click.command(short_help="Count shards or table files once, to open them faster.")
 @click.argument("names", metavar="SOURCE...", nargs=-1, required=True)
-@click.option("-o", "--out", metavar="FILE.json", help="By default NAME-index.json, beside the files.")
-@click.option("--force", is_flag=True, help="Replace a different file of that name.")
+@click.option(
+    "-o",
+    "--out",
+    metavar="FILE.json",
+    help="Where to write the list. By default, beside the files: train-index.json for train-000.tar.",
+)
+@click.option("--force", is_flag=True, help="Replace an existing list that differs.")
 @source_option("format")
 @source_option("storage_options")
 @reports
 def index(
     report: Report, names: tuple[str, ...], out: str | None, force: bool, format: str | None, storage_options: Options
 ) -> None:
-    """Count the samples in SOURCE and write the list of its files, with which they open without being touched.
+    """Count the samples in each file of SOURCE, and write the counts as a JSON list.
+
+    Give that list to Shards or Table in place of the files. The dataset then opens without reading them.
 
     SOURCE is tar shards or a table: files, a folder, a glob, a brace pattern or URLs.
     """

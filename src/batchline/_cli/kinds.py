@@ -51,13 +51,13 @@ def kind_of(name: str, options: Options) -> str:
     if kind not in (None, "json"):
         return kind
     if not kind and os.path.exists(path):
-        raise Error(f"the name {name} does not say what is in it; say so with --kind")
+        raise Error(f"the name {name} does not say what is in it; pass --kind")
     if not kind and is_object_name(name):
         return "object"
     matches = [path] if os.path.exists(path) else sorted(glob.glob(expanded(path)[0], recursive=True))
     if kind := _kind_of_files(matches, options):
         return kind
-    raise Error(f"found no data at {name}: it is no file or folder, fits none as a pattern, and is not module:object")
+    raise Error(f"found no data at {name}: it is not a file, a folder, a pattern that matches any, or module:object")
 
 
 def expanded(name: str) -> list[str]:
@@ -123,4 +123,4 @@ def _kind_of_folder(folder: str) -> str:
         return "images"  # whose classes are links, which the walk does not follow
     if counts["json"]:
         return "table"
-    raise Error(f"the folder {folder} holds no images, nor directly any other data that the command reads")
+    raise Error(f"the folder {folder} holds no images, and no other known data at its top level")

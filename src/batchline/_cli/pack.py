@@ -41,18 +41,22 @@ def _size(context: click.Context, option: click.Parameter, text: str) -> int:
     raise click.BadParameter(f"expected a size such as 500MB or 1GiB, not {text}")
 
 
-@click.command(short_help="Write a folder of files, or of classes, as shuffled shards.")
+@click.command(short_help="Turn a folder into shuffled WebDataset shards.")
 @click.argument("folder", type=LocalPath(exists=True, file_okay=False))
 @click.argument("pattern")
 @click.option(
-    "--classes/--no-classes", default=None, help="Subfolders are classes. By default, if they hold most files."
+    "--classes/--no-classes",
+    default=None,
+    help="Treat subfolders as classes. By default, if they hold most of the files.",
 )
-@click.option("--include", multiple=True, metavar="GLOB", help="Take only such files, as in '*.jpg'. May be repeated.")
-@click.option("--max-count", type=click.IntRange(1), default=100_000, help="Samples in a shard.")
-@click.option("--max-bytes", default="1GB", metavar="SIZE", callback=_size, help="Size of a shard.")
-@click.option("--shuffle/--no-shuffle", default=True, help="Mix the samples, or keep them in order of name.")
-@click.option("--seed", type=click.IntRange(0), default=0, help="Which shuffle.")
-@click.option("--force", is_flag=True, help="Replace shards of the same names.")
+@click.option(
+    "--include", multiple=True, metavar="GLOB", help="Take only matching files, such as '*.jpg'. May be repeated."
+)
+@click.option("--max-count", type=click.IntRange(1), default=100_000, help="The most samples in a shard.")
+@click.option("--max-bytes", default="1GB", metavar="SIZE", callback=_size, help="The largest size of a shard.")
+@click.option("--shuffle/--no-shuffle", default=True, help="Shuffle the samples, or sort them by name.")
+@click.option("--seed", type=click.IntRange(0), default=0, help="The seed for the shuffle.")
+@click.option("--force", is_flag=True, help="Replace existing shards.")
 @reports
 def pack(
     report: Report,
@@ -66,9 +70,11 @@ def pack(
     seed: int,
     force: bool,
 ) -> None:
-    """Write the files in FOLDER as shards named like PATTERN, such as out/train-%06d.tar, and their list.
+    """Write the files in FOLDER as tar shards, and a list of the shards.
 
-    Files that differ only in their ending, such as a.jpg and a.txt, are one sample.
+    PATTERN names the shards, and has a place for their number: out/train-%06d.tar
+
+    Files that differ only in their extension, such as a.jpg and a.txt, become one sample.
     """
     pattern = local_argument(pattern)
     _check_pattern(pattern, folder, force)
@@ -79,10 +85,12 @@ def pack(
     left_out = [path for path in paths if not _split(path)[1] or (classes and "/" not in path)]
     samples = _group(sorted(set(paths) - set(left_out)), names)
     if left_out:
-        reason = "no ending to name a field" + (", or no class folder" if classes else "")
+        reason = "no extension to name a field" + (", or no class folder" if classes else "")
         warnings.warn(f"left out {counted(len(left_out), 'file')} with {reason}: {some(left_out)}", stacklevel=1)
     if not samples:
-        raise EmptyError(f"there is no file to pack in {folder}" + (f" that fits {some(include)}" if include else ""))
+        raise EmptyError(
+            f"there is no file to pack in {folder}" + (f" that matches {some(include)}" if include else "")
+        )
 
     reading = Pipeline(samples, lambda sample: _read(folder, sample))
     with (
@@ -102,7 +110,7 @@ def pack(
             file.write(json.dumps(names, indent=1).encode() + b"\n")
         report.line(f"wrote {names_path}: the names of {counted(len(names), 'class')}")
     if os.path.exists(pattern % shards):
-        warnings.warn(f"{pattern % shards} is of an earlier run; open the list, and not a glob", stacklevel=1)
+        warnings.warn(f"{pattern % shards} is left from an earlier run, so open the list and not a glob", stacklevel=1)
     report.result(out=listing, samples=len(samples), shards=shards, classes=names_path, left_out=left_out)
 
 
@@ -131,7 +139,9 @@ def _all_or_nothing(pattern: str) -> Iterator[tuple[str, list[str]]]:
 
 def _check_pattern(pattern: str, folder: str, force: bool) -> None:
     if not SHARD_PATTERN.fullmatch(pattern):
-        raise click.UsageError(f"PATTERN must be a path with one number, as out/train-%06d.tar, not {pattern}")
+        raise click.UsageError(
+            f"PATTERN must be a path with a place for one number, such as out/train-%06d.tar, not {pattern}"
+        )
     inside = os.path.realpath(folder)
     if os.path.commonpath([inside, os.path.realpath(pattern % 0)]) == inside:
         raise click.UsageError(f"the shards must be written outside {folder}, or they would become part of its data")

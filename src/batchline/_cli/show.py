@@ -22,7 +22,8 @@ from batchline._cli.fields import (
 )
 from batchline._cli.media import MediaFacts, inspect_media, media_kind
 from batchline._cli.output import Report, check_destination, counted, reports, some
-from batchline._cli.source import HELP, SourceSpec, takes_source
+from batchline._cli.source import SourceSpec
+from batchline._cli.source_options import SourceCommand, takes_source
 from batchline._collate.tree import is_tensor
 from batchline._errors import Error, FormatError
 from batchline._formats.canvas import SUFFIXES, label_text, save
@@ -49,13 +50,13 @@ class _Summary(TypedDict, total=False):
     rate: list[float]
 
 
-@click.command(epilog=HELP, short_help="Say what is in a source, and draw a batch of it.")
-@click.option("-n", "--samples", "count", type=click.IntRange(1, 1024), default=32, help="How many to look at.")
-@click.option("--shuffle/--no-shuffle", default=True, help="Take them at random, or from the start.")
-@click.option("--seed", type=click.IntRange(0), default=0, help="Which random ones.")
-@click.option("-o", "--out", metavar="FILE.png", help="Draw them as a contact sheet.")
-@click.option("--image", metavar="FIELD", help="The field to draw. By default, the first picture.")
-@click.option("--label", metavar="FIELD", help="The field to write under each picture.")
+@click.command(cls=SourceCommand, short_help="List a dataset's fields and shapes, and draw some samples.")
+@click.option("-n", "--samples", "count", type=click.IntRange(1, 1024), default=32, help="Samples to inspect.")
+@click.option("--shuffle/--no-shuffle", default=True, help="Take random samples, or the first ones.")
+@click.option("--seed", type=click.IntRange(0), default=0, help="The seed for choosing them.")
+@click.option("-o", "--out", metavar="FILE.png", help="Draw the samples in a grid, and save that here.")
+@click.option("--image", metavar="FIELD", help="The field to draw. By default, the first image, sound or video.")
+@click.option("--label", metavar="FIELD", help="The field to write under each drawn sample.")
 @takes_source
 @reports
 def show(
@@ -68,12 +69,12 @@ def show(
     image: str | None,
     label: str | None,
 ) -> None:
-    """Count the samples of SOURCE, and give the fields, types and shapes of a batch of them."""
+    """Count the samples in SOURCE, and list the fields, types, shapes and values of some of them."""
     if out:
         check_destination("--out", out, SUFFIXES, source.names)
         pillow()
     elif image or label:
-        raise click.UsageError("--image and --label are for the contact sheet, which needs --out")
+        raise click.UsageError("--image and --label choose what to draw, which needs --out")
     pipeline = source.chunked_if_large().open()
     dataset, length = pipeline.dataset, pipeline.length
     names = source.field_names(dataset)

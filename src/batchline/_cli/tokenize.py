@@ -1,22 +1,24 @@
 """`batchline tokenize`."""
 
 import dataclasses
+import functools
 import os
 import shutil
 
 import click
 
 from batchline._cli.output import Report, check_destination, counted, local_argument, reports
-from batchline._cli.source import SourceSpec, takes_source
+from batchline._cli.source import SourceSpec
+from batchline._cli.source_options import SourceCommand, takes_source
 from batchline._cli.user_code import find_object, is_object_name
 from batchline._context.user_code import is_a
 from batchline._errors import Error, require
 from batchline._types import Sample
 
 
-@click.command(short_help="Write the text of a table as Megatron's token files.")
-@takes_source
-@click.option("--out", required=True, metavar="PREFIX", help="Write PREFIX.bin and PREFIX.idx.")
+@click.command(cls=SourceCommand, short_help="Turn text into Megatron token files.")
+@functools.partial(takes_source, without="fields")  # --column says what to read
+@click.option("-o", "--out", required=True, metavar="PREFIX", help="Write PREFIX.bin and PREFIX.idx.")
 @click.option(
     "--tokenizer",
     "name",
@@ -24,10 +26,14 @@ from batchline._types import Sample
     metavar="NAME",
     help="A tokenizer.json, its folder, a model on the Hugging Face Hub, or module:object.",
 )
-@click.option("--column", default="text", help="Where a row has its text.")
-@click.option("--eos", metavar="TOKEN", help="Append this token, or this number, to each document.")
-@click.option("--dtype", type=click.Choice(["uint16", "int32", "int64"]), help="By default, as the vocabulary needs.")
-@click.option("--force", is_flag=True, help="Replace files of the same names.")
+@click.option("--column", default="text", help="The column or field that holds the text.")
+@click.option("--eos", metavar="TOKEN", help="Append this token to each document. Give its text or its number.")
+@click.option(
+    "--dtype",
+    type=click.Choice(["uint16", "int32", "int64"]),
+    help="The tokens' type. By default, uint16 if the vocabulary is known to fit, or else int32.",
+)
+@click.option("--force", is_flag=True, help="Replace existing files.")
 @reports
 def tokenize(
     report: Report,
@@ -39,15 +45,15 @@ def tokenize(
     dtype: str | None,
     force: bool,
 ) -> None:
-    """Tokenize the text in SOURCE on all cores, one document for each row.
+    """Tokenize the text in SOURCE on all cores, and write Megatron's token files. Each row becomes a document.
 
-    A run that was interrupted goes on where it stopped, from the folder PREFIX.unfinished.
+    An interrupted run continues where it stopped, from the folder PREFIX.unfinished.
     """
     from batchline.text import Documents
 
     prefix = local_argument(out).removesuffix(".bin")
     if not os.path.basename(prefix):
-        raise click.UsageError(f"--out must be the files' name without its ending, such as {prefix}train")
+        raise click.UsageError(f"--out must be the files' name without an extension, such as {prefix}train")
     paths, unfinished = [f"{prefix}.bin", f"{prefix}.idx"], f"{prefix}.unfinished"
     for path in paths:
         check_destination("--out", path, (), source.names)
@@ -57,7 +63,7 @@ def tokenize(
         raise Error(f"{unfinished} is needed for the work in progress, but holds other files; choose another --out")
     tokenizer = _load(name)
     ending = None if eos is None else _token_number(tokenizer, eos)
-    if source.kind == "table" and source.fields is None:
+    if source.kind == "table":
         source = dataclasses.replace(source, fields=(column,))
     documents = Documents(
         source.chunked_if_large().open().dataset,

@@ -14,7 +14,8 @@ from click.core import ParameterSource
 from batchline._cli.features import read_rows
 from batchline._cli.fields import Label
 from batchline._cli.output import LocalPath, Report, check_destination, counted, reports, some, tell
-from batchline._cli.source import HELP, SourceSpec, takes_source
+from batchline._cli.source import SourceSpec
+from batchline._cli.source_options import SourceCommand, takes_source
 from batchline._formats import canvas
 from batchline._formats.images import pillow
 from batchline._io.atomic import new_file
@@ -23,23 +24,38 @@ from batchline._io.atomic import new_file
 _FORMULA = re.compile(r"[\t\r\n]|[\s\0-\x1f\ufeff]*[=+@＝＋＠－-]")
 
 
-@click.command(epilog=HELP, short_help="Lay a source out in two dimensions, and plot it.")
-@click.option("-o", "--out", required=True, metavar="FILE", help="The points, as .npy or .csv.")
-@click.option("--plot", metavar="FILE.png", help="By default --out, with the ending .png.")
-@click.option("--no-plot", is_flag=True, help="Draw nothing.")
-@click.option("--input", "inputs", metavar="A,B", help="By default the first array or image, or else all numbers.")
-@click.option("--label", metavar="FIELD", help="What to colour by. By default a field such as cls or label.")
-@click.option("--size", type=click.IntRange(1, 1024), help="The side that images are cut to: by default 32.")
-@click.option("--model", "model_path", type=LocalPath(exists=True, dir_okay=False), help="Load this, and fit nothing.")
-@click.option("--save", metavar="FILE", help="Save the fitted model.")
+@click.command(cls=SourceCommand, short_help="Map samples to two dimensions, and plot them.")
+@click.option("-o", "--out", required=True, metavar="FILE", help="Where to write the points: .npy or .csv.")
+@click.option("--plot", metavar="FILE.png", help="Where to write the plot. By default, beside --out.")
+@click.option("--no-plot", is_flag=True, help="Write no plot.")
+@click.option(
+    "--input",
+    "inputs",
+    metavar="A,B",
+    help="The fields to map. By default, the first array or image, or else all numbers.",
+)
+@click.option("--label", metavar="FIELD", help="The field to colour by. By default, one like cls or label.")
+@click.option("--size", type=click.IntRange(1, 1024), help="Scale and crop images to this side. By default, 32.")
+@click.option(
+    "--model",
+    "model_path",
+    type=LocalPath(exists=True, dir_okay=False),
+    help="Use this saved model instead of fitting one.",
+)
+@click.option("--save", metavar="FILE", help="Where to save the fitted model.")
 @click.option("--components", "n_components", type=click.IntRange(1), default=2, help="Dimensions of the points.")
-@click.option("--neighbors", "n_neighbors", type=click.IntRange(2), default=15, help="Size of a neighbourhood.")
+@click.option("--neighbors", "n_neighbors", type=click.IntRange(2), default=15, help="Neighbours of each sample.")
 @click.option("--min-dist", type=click.FloatRange(0), default=0.1, help="How tightly points may pack.")
-@click.option("--metric", type=click.Choice(["euclidean", "cosine", "manhattan"]), default="euclidean")
-@click.option("--normalize", is_flag=True, help="Standardise each column.")
-@click.option("--max-steps", type=click.IntRange(1), help="By default about 13 x the square root of the rows.")
-@click.option("--seed", "random_state", type=click.IntRange(0), default=0, help="Fixes the fit.")
-@click.option("--device", default="cpu", help="Where the network runs.")
+@click.option(
+    "--metric",
+    type=click.Choice(["euclidean", "cosine", "manhattan"]),
+    default="euclidean",
+    help="The distance between samples.",
+)
+@click.option("--normalize", is_flag=True, help="Scale each column to mean 0 and variance 1.")
+@click.option("--max-steps", type=click.IntRange(1), help="Training steps. By default, more for more samples.")
+@click.option("--seed", "random_state", type=click.IntRange(0), default=0, help="The seed for the fit.")
+@click.option("--device", default="cpu", help="The PyTorch device for the network, such as cuda.")
 @takes_source
 @reports
 def umap(

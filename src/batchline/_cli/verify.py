@@ -21,10 +21,12 @@ from batchline._cli.checks import (
     Rules,
     ShardCheck,
     check_stream,
+    even_ranges,
     range_checks,
 )
 from batchline._cli.output import Report, counted, explain, progress, reports, some
-from batchline._cli.source import HELP, SourceSpec, takes_source
+from batchline._cli.source import SourceSpec
+from batchline._cli.source_options import SourceCommand, takes_source
 from batchline._cli.user_code import Pipeline
 from batchline._errors import EmptyError, FormatError, WorkerError
 from batchline._formats.batch_file import read_layout
@@ -35,11 +37,11 @@ from batchline._sources.batch_files import find_batch_files
 from batchline._workers.cores import share_of_cores
 
 
-@click.command(epilog=HELP, short_help="Read and decode everything, and list what is bad.")
-@click.option("-j", "--workers", type=click.IntRange(0), help="Processes to read with. By default, one a core.")
+@click.command(cls=SourceCommand, short_help="Find damaged files and samples.")
+@click.option("-j", "--workers", type=click.IntRange(0), help="Processes to read with. By default, one for each core.")
 @click.option("--images/--no-images", default=True, help="Decode the images, which needs the vision extra.")
 @click.option("--media/--no-media", default=True, help="Decode sound and video, if their extras are installed.")
-@click.option("--finite", is_flag=True, help="Count NaN and infinity as bad.")
+@click.option("--finite", is_flag=True, help="Also report NaN and infinity.")
 @takes_source
 @reports
 def verify(source: SourceSpec, report: Report, workers: int | None, images: bool, media: bool, finite: bool) -> int:
@@ -54,7 +56,10 @@ def verify(source: SourceSpec, report: Report, workers: int | None, images: bool
     bad_files = len({problem.file for problem in total.problems if problem.sample is None})
     bad_samples = len({(problem.file, problem.sample) for problem in total.problems if problem.sample is not None})
     if total.unopened_pickles:
-        warnings.warn(f"{counted(total.unopened_pickles, 'pickle')} went undecoded; see --allow-pickle", stacklevel=1)
+        warnings.warn(
+            f"{counted(total.unopened_pickles, 'pickle')} went undecoded; see --allow-pickle",
+            stacklevel=1,
+        )
     for reason in sorted(total.missing):
         warnings.warn(reason, stacklevel=1)
     if uneven := [f"{name} ({count:,})" for name, count in total.fields.most_common() if count < total.samples]:
@@ -109,7 +114,7 @@ def _findings(source: SourceSpec, rules: Rules, workers: int) -> Iterator[Findin
 
 @contextlib.contextmanager
 def _empty_cache() -> Iterator[None]:
-    """A copy that is whole would hide damage in the source."""
+    """An intact cached copy would hide damage in the source."""
     before = os.environ.get("BATCHLINE_CACHE")
     with tempfile.TemporaryDirectory(prefix="batchline-") as folder:
         os.environ["BATCHLINE_CACHE"] = folder
@@ -194,7 +199,7 @@ def _samples(source: SourceSpec, rules: Rules, workers: int) -> Iterator[Finding
     if (length := pipeline.length) is None:
         return _stream(pipeline, rules)
     dataset, names = pipeline.dataset, source.field_names(pipeline.dataset)
-    ranges = _ranges(length, max(1, min(256, length // (16 * max(workers, 1)))))
+    ranges = even_ranges(length, max(1, min(256, length // (16 * max(workers, 1)))))
     checks = [RangeCheck(dataset, rules, r, names, None, pipeline.transform, source.kind == "images") for r in ranges]
     return _run(checks, workers, "samples")
 
@@ -205,10 +210,6 @@ def _stream(pipeline: Pipeline, rules: Rules) -> Iterator[Findings]:
         for found in check_stream((batch[0] for batch in loader), rules):
             bar.update()
             yield found
-
-
-def _ranges(length: int, size: int) -> list[range]:
-    return [range(start, min(start + size, length)) for start in range(0, length, size)]
 
 
 class _Results:
