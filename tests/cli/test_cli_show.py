@@ -197,8 +197,8 @@ def test_what_a_child_process_prints_stays_out_of_the_json(here):
     assert (result.json["samples"], result.err) == (2, "chatter\n")
 
 
-@pytest.mark.parametrize("command", ["show", "verify", "bench", "tokenize", "umap"])
+@pytest.mark.parametrize("command", ["show", "verify", "bench", "umap"])
 def test_help_has_a_commands_own_options_before_those_of_its_source(command):
     own, shared = run(command, "--help").out.split("Kinds of SOURCE:")
-    assert "--json" in own and "--delimiter" not in own
+    assert "--json" in own and "--delimiter" not in own and own.count("SOURCE...") == 1
     assert "--kind" in shared and "--delimiter" in shared

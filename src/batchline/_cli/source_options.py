@@ -38,7 +38,8 @@ class SourceCommand(click.Command):
     """Its help has the command's own options first, since most sources need none of the others."""
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        options = [(each, row) for each in self.get_params(ctx) if (row := each.get_help_record(ctx))]
+        flags = [each for each in self.get_params(ctx) if isinstance(each, click.Option)]
+        options = [(each, row) for each in flags if (row := each.get_help_record(ctx))]
         sections = {
             "Options": [row for each, row in options if not isinstance(each, _ReadingOption)],
             "Kinds of SOURCE": list(_SOURCES.items()),

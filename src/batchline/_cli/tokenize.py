@@ -9,15 +9,14 @@ import click
 
 from batchline._cli.output import Report, check_destination, counted, local_argument, reports
 from batchline._cli.source import SourceSpec
-from batchline._cli.source_options import SourceCommand, takes_source
+from batchline._cli.source_options import takes_source
 from batchline._cli.user_code import find_object, is_object_name
 from batchline._context.user_code import is_a
 from batchline._errors import Error, require
 from batchline._types import Sample
 
 
-@click.command(cls=SourceCommand, short_help="Turn text into Megatron token files.")
-@functools.partial(takes_source, without="fields")  # --column says what to read
+@click.command(short_help="Turn text into Megatron token files.")
 @click.option("-o", "--out", required=True, metavar="PREFIX", help="Write PREFIX.bin and PREFIX.idx.")
 @click.option(
     "--tokenizer",
@@ -34,6 +33,7 @@ from batchline._types import Sample
     help="The tokens' type. By default, uint16 if the vocabulary is known to fit, or else int32.",
 )
 @click.option("--force", is_flag=True, help="Replace existing files.")
+@functools.partial(takes_source, without="fields")  # --column says what to read
 @reports
 def tokenize(
     report: Report,
@@ -46,6 +46,8 @@ def tokenize(
     force: bool,
 ) -> None:
     """Tokenize the text in SOURCE on all cores, and write Megatron's token files. Each row becomes a document.
+
+    SOURCE is a table, such as 'web/*.jsonl.zst', or shards, or module:object for a dataset of yours.
 
     An interrupted run continues where it stopped, from the folder PREFIX.unfinished.
     """
