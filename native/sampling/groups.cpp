@@ -1,6 +1,6 @@
 // Orders made of groups (shards, classes, parts): whose turn it is, and which member comes then.
 #include <algorithm>
-#include <optional>
+#include <numeric>
 #include <stdexcept>
 #include <vector>
 
@@ -130,23 +130,31 @@ void count_down(Integers edges, size_t low, size_t high, uint64_t key, uint64_t 
 
 // Each group has a permutation of its own, and a new one for every lap that an offset takes past the group's size.
 void shuffle_within(Integers groups, Integers offsets, Integers sizes, uint64_t key, Span<int64_t> out) {
-  struct Kept {
-    uint64_t group = 0, lap = 0, size = 0;
-    std::optional<Permutation> permutation;
-  };
+  // The members of a group are brought together, since a permutation is several times as fast on many at once.
   size_t slots = 1;
   while (slots < 1024 && slots * 8 < groups.size) slots *= 2;
-  std::vector<Kept> recent(slots);
-  for (size_t i = 0; i < groups.size; ++i) {
-    const uint64_t group = uint64_t(groups[i]), offset = uint64_t(offsets[i]), size = uint64_t(sizes[i]);
+  std::vector<size_t> next(slots + 1), order(groups.size);
+  for (size_t i = 0; i < groups.size; ++i) ++next[(uint64_t(groups[i]) & (slots - 1)) + 1];
+  std::partial_sum(next.begin(), next.end(), next.begin());
+  for (size_t i = 0; i < groups.size; ++i) order[next[uint64_t(groups[i]) & (slots - 1)]++] = i;
+  std::vector<int64_t> run;
+  for (size_t first = 0; first < order.size(); first += run.size()) {
+    const int64_t group = groups[order[first]];
+    const uint64_t offset = uint64_t(offsets[order[first]]), size = uint64_t(sizes[order[first]]);
     if (size == 0 || size > kMaxPermutation) throw std::invalid_argument("a group's size is out of range");
     const uint64_t lap = offset < size ? 0 : offset / size;
-    Kept& kept = recent[group & (slots - 1)];
-    if (kept.group != group || kept.lap != lap || kept.size != size) {
-      kept.group = group, kept.lap = lap, kept.size = size;
-      kept.permutation.emplace(size, mix(mix(key, group), lap));
+    run.clear();
+    for (size_t at = first; at < order.size(); ++at) {
+      const size_t i = order[at];
+      const uint64_t own = uint64_t(offsets[i]);
+      if (groups[i] != group || uint64_t(sizes[i]) != size || own < lap * size || own - lap * size >= size) break;
+      run.push_back(int64_t(own - lap * size));
     }
-    out[i] = int64_t((*kept.permutation)(offset - lap * size));
+    const Permutation permutation(size, mix(mix(key, uint64_t(group)), lap));
+    if (run.size() > 1) permutation.apply(run.data(), run.data(), run.size());
+    for (size_t at = 0; at < run.size(); ++at) {
+      out[order[first + at]] = run.size() > 1 ? run[at] : int64_t(permutation(uint64_t(run[at])));
+    }
   }
 }
 
