@@ -127,7 +127,11 @@ def test_a_compressed_file_may_not_expand_without_limit(read, monkeypatch):
         (",,a\nx,u,p\ny,v,q\n", {"column_0": ["x", "y"], "column_1": ["u", "v"], "a": ["p", "q"]}),
         (",,a\nx,u,1.5\ny,v,2\n", {"column_0": ["x", "y"], "column_1": ["u", "v"], "a": [1.5, 2]}),
         (f"a,b\n+{2**53 + 1},+{2**64}\n-1,+1\n", {"a": [2**53 + 1, -1], "b": [f"+{2**64}", "+1"]}),
-        ('a,b\n"1,50","-0,5"\n"2,25",1\n', {"a": [1.5, 2.25], "b": [-0.5, 1]}),
+        ('a,b\n"1,05","-0,5"\n"2,25",1\n', {"a": [1.05, 2.25], "b": [-0.5, 1]}),
+        (
+            'a,b,c\n1.10,1.9,"100,200,300"\n2.50,1.11,"1,050"\n',
+            {"a": [1.1, 2.5], "b": [1.9, 1.11], "c": [100200300, 1050]},
+        ),
         ("a,b\n0,0.5\n-0,0e0\n10,1e3\n", {"a": [0, 0, 10], "b": [0.5, 0, 1000]}),
         ("0,1\n0.5,2\n", {"0": [0.5], "1": [2]}),
         ("land,2019,2020\nNA,1,2\n,3,4\nNO,5,6\n", {"land": ["NA", None, "NO"], "2019": [1, 3, 5], "2020": [2, 4, 6]}),
@@ -208,7 +212,17 @@ def test_codes_stay_text(read, codes, delimiter):
         ("n,v\n1,'a,b'\n", "line 2 has 3 values", [({"quotechar": "'"}, ["a,b"])]),
         ("1,0.5\n2,0.7\n", "line 1 .*header=", [({"header": ["n", "v"]}, [0.5, 0.7])]),
         ("  n   v\n  1  20 \n 10   3\n", "line 3: give delimiter=' '", [({"delimiter": " "}, [20, 3])]),
-        ("mass,speed\nu,v\n1,2\n3,4\n", "line 2 .*header=2", [({"header": 2}, [2, 4])]),
+        ("mass,speed\nu,v\n1,2\n3,4\n", "row 0 .* has 'u'.*row of units", [({"header": 2}, [2, 4])]),
+        (
+            "n,v\n1,1.9\n2,1.10\n",
+            r"row 1 .* has '1.10' in column 'v'.*decimal='\.'.*dtypes=",
+            [({"decimal": "."}, [1.9, 1.1]), ({"dtypes": {"v": str}}, ["1.9", "1.10"])],
+        ),
+        (
+            'n,v\n0.5,7\n2,"100,200,300"\n',
+            r"row 1 .* has '100,200,300' in column 'v'.*decimal='\.'.*dtypes=",
+            [({"decimal": "."}, [7, 100_200_300]), ({"dtypes": {"v": str}}, ["7", "100,200,300"])],
+        ),
     ],
     ids=lambda value: ascii(value)[:20],
 )
@@ -308,7 +322,6 @@ def test_a_late_value_decides_the_type_too(read):
     [
         ("1.5,2,a\n2.5,3,b\n", "no header: line 1"),
         ("a,b\nrow1,1,2\nrow2,3,4\n", "line 2 has 3 values, but the header has 2"),
-        ("mass,speed\nkg,m/s\n1,2\n3,4\n", "second header: line 2"),
         ("a b\n1 2\n3 4\n", "separated by spaces"),
         ("a,a\n1,2\n", "2 columns named 'a'"),
         (CLEAN + "Rome,1", "line 5 has 2 values.*cut short"),
@@ -342,7 +355,7 @@ def test_what_cannot_be_read_safely_gets_a_message_with_the_cause(read, data, ca
         ("a,b\n$1.50,x\n$2,y\n", r"'\$1.50' in column 'a'"),
         ('ids,x\n"1,2",0.5\n"3,4",1.5\n', "'1,2' in column 'ids'"),
         (CLEAN + "Total,1237.25,12004\n", "starts with 'Total'"),
-        ("Guests\n\nname\nAnna\nBo\n", "if 'Guests' is a title"),
+        ("Guests\n\nname\nAnna\nBo\n", "'Guests', is taken as the header.*header=1 or header=3"),
     ],
 )
 def test_a_doubtful_reading_is_a_warning(read, text, cause):

@@ -47,17 +47,15 @@ def read_cells(name: str, data: bytes, options: CsvOptions) -> tuple[pa.Table, s
 def _split_tabs(name: str, data: bytes, layout: Layout) -> Texts:
     """Between tabs, some programs put quotes around values, and to others a quote mark is text like any other."""
     start = line_start(data, layout.lines)
-    well_quoted = _is_well_quoted(data, start, "\t", '"')
-    try:
-        plain = _split(name, data, layout, "")
-    except FormatError:
-        return _split(name, data, layout, '"')
-    try:
-        quoted = _split(name, data, layout, '"') if well_quoted else plain
-    except FormatError:
-        return plain
+    readings = []
+    for quote in ("", '"') if _is_well_quoted(data, start, "\t", '"') else ("",):
+        with contextlib.suppress(FormatError):
+            readings.append(_split(name, data, layout, quote))
+    if len(readings) < 2:
+        return readings[0] if readings else _split(name, data, layout, '"')
+    plain, quoted = readings
     merges = len(quoted[0]) < len(plain[0])
-    if merges or (well_quoted and b'"' not in data[:start] and b'""' not in data):  # either shows a writer that quotes
+    if merges or (b'"' not in data[:start] and b'""' not in data):  # either shows a writer that quotes
         line = len(data[: data.find(b'"', start) + 1].splitlines())
         warnings.warn(
             f"the quote marks of {name}, as on line {line}, are taken as {'text' if merges else 'quoting'}. Give "
@@ -103,17 +101,13 @@ def _checked_rows(name: str, body: bytes, layout: Layout, quote: str) -> Iterato
     if layout.padded and quote and layout.delimiter != " ":  # the strict reader allows no space after a closing quote
         body = re.sub(rf"(?<={re.escape(quote)}) +(?=[{re.escape(layout.delimiter)}\r\n]|\Z)".encode(), b"", body)
     for cells, line, _ in rows_of(name, body, layout.lines, layout.delimiter, quote, layout.padded, strict=True):
-        if len(cells) == width:
-            yield cells
-        elif len(cells) >= named and not "".join(cells[width:]).strip():
+        if len(cells) >= named and not "".join(cells[width:]).strip():
             yield (cells + [""] * width)[:width]
         elif "".join(cells).strip() and not (len(cells) == 1 and re.match("#+ ", cells[0])):
-            cause = "The row is cut short, or is a note that should be removed"
-            if len(cells) > width:
-                cause = f"A value that holds {layout.delimiter!r} needs quotes around it"
             raise FormatError(
-                f"{name}: line {line} has {len(cells)} values, but the header has {width}: {cells!s:.80}. "
-                f"{cause}. If the columns are not {layout.names!s:.80}, give delimiter= or header="
+                f"{name}: line {line} has {len(cells)} values, but the header has {width}: {cells!s:.80}. The row is "
+                f"cut short, is a note that should be removed, or needs quotes around a value with {layout.delimiter!r}"
+                f". If the columns are not {layout.names!s:.80}, give delimiter= or header="
             )
 
 

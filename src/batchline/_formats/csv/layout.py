@@ -127,9 +127,8 @@ def _width(rows: list[_Row]) -> int:
 
 def _agreement(rows: list[_Row]) -> tuple[bool, float]:
     """How well a delimiter splits the text: whether it gives a header and rows, and what share has one width."""
-    if not (split := [row for row in rows if len(row.cells) > 1]):
-        return False, 0
-    commonest = max(Counter(len(row.cells) for row in split).values())
+    split = [row for row in rows if len(row.cells) > 1]
+    commonest = max(Counter(len(row.cells) for row in split).values(), default=0)
     return 2 * len(split) > len(rows) and not _is_one_column(rows), commonest / len(rows)
 
 
@@ -153,13 +152,13 @@ def _has_no_title(name: str, data: bytes, delimiter: str, rows: list[_Row]) -> b
         return False
     # Whoever wrote one column would have put quotes around the delimiter that the file's name stands for.
     one_column = delimiter not in ("\t" if is_tsv(name) else ",\t")
-    warnings.warn(
-        f"line {top.line} of {name}, {top.cells[0][:60]!r}, may be a title or the name of the only column, and is "
-        f"taken as {'the name' if one_column else 'a title'}. Say which line has the names with header={top.line} or "
-        f"header={rows[at].first_line}, or give delimiter=",
-        stacklevel=2,
-    )
+    _warn_of_title(name, top, "the name of the only column" if one_column else "a title", rows[at])
     return one_column
+
+
+def _warn_of_title(name: str, row: _Row, reading: str, other: _Row) -> None:
+    advice = f"Say which line has the names, as with header={row.first_line} or header={other.first_line}"
+    warnings.warn(f"line {row.line} of {name}, {row.cells[0][:60]!r}, is taken as {reading}. {advice}", stacklevel=2)
 
 
 def _find_header(name: str, rows: list[_Row]) -> _Row:
@@ -169,20 +168,10 @@ def _find_header(name: str, rows: list[_Row]) -> _Row:
             f"{name} has no header: line {header.line} holds values such as {', '.join(header.cells[:3])}. Give the "
             f"names as header=[...], or header=False, or header={header.first_line} if these are the names"
         )
-    units = _above_numbers(below)
-    if len(units) > 1 and not any(map(_NUMBER.fullmatch, units)) and any(c.lower() not in MISSING for c in units):
-        raise FormatError(
-            f"{name} has a second header: line {below[0].line} holds units or names above the columns of numbers. "
-            f"Remove that line, or give header={below[0].first_line} to take it as the names"
-        )
     # Above one or two columns of text, a title looks just like a header, but for the blank line below it.
     gaps = [at for at, (a, b) in enumerate(itertools.pairwise([header, *below])) if b.first_line > a.line + 1]
     if len(gaps) == 1 and gaps[0] < {1: 4, 2: 1}.get(len(header.cells), 0) and not _above_numbers([header, *below]):
-        warnings.warn(
-            f"line {header.line} of {name} is taken as the header, though a blank line soon follows it; if "
-            f"{header.cells[0]!r} is a title, give the header's line as header=",
-            stacklevel=2,
-        )
+        _warn_of_title(name, header, "the header, though a blank line soon follows", below[gaps[0]])
     return header
 
 

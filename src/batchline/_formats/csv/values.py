@@ -28,6 +28,7 @@ _WHOLE = r"^[-+]?\d+$"
 _BOOLEAN = "^(?i:true|false)$"
 _NOT_PROSE = "|".join([*_PATTERNS.values(), _WITH_UNIT, _BOOLEAN])
 _LIST = r"^\d+(?:[, ](?:0|[1-9]\d*))*$"
+_VERSION = r"^\d+(?:\.(?:0|[1-9]\d?))?$"
 _CODE_WITH_E = r"^\d{4,}[eE]\d+$|[eE]\+?(?:309|3[1-9]\d|[4-9]\d\d|[1-9]\d{3,})$"  # or too large for a float
 _DATE_ADDRESS_OR_PHONE = r"^\d{1,4}\.\d{1,2}\.\d{1,4}$|^(?:[12]?\d?\d\.){3}[12]?\d?\d$|^\+\d{8,15}$"
 
@@ -60,30 +61,27 @@ class Cells:
         if not must_be_number and _is_code(values, plain):
             return None
         points = self._decimal == "." or (self._decimal is None and self._delimiter == ",")
-        if plain is not None and (points or pa.types.is_integer(plain.type)):
+        if plain is not None and pa.types.is_integer(plain.type):
             return plain
         if _fits(values, _BOOLEAN):
             return pc.equal(pc.utf8_lower(values), "true")
-        mark = self._decimal_mark(values, name)
+        mark = "." if plain is not None and points else self._decimal_mark(values, name)
+        if mark and not (must_be_number or self._decimal):
+            self._warn_of_text(values, name, mark)
         if mark is None or (mark == "." and plain is not None):
             return None if self._decimal and not mark else plain
-        if not (must_be_number or self._decimal):
-            self._warn_of_lists(values, name, mark)
         values = pc.replace_substring_regex(values, f"[+{_GROUP[mark]}{_GAPS}]", "")
         return _cast(pc.replace_substring(pc.replace_substring(values, mark, "."), "−", "-"))
 
-    def _warn_of_lists(self, values: pa.ChunkedArray, name: str, mark: str) -> None:
-        """The signs of decimal commas are semicolons between the columns, or a value such as -0,5 or 1,05."""
-        commas = mark == "," and self._delimiter != ";"
-        if not _fits(values, _LIST) or (row := _first(values, "[, ]" if commas else " ")) < 0:
-            return
-        columns = (_values(column[:10_000]) for column in self._table.columns)
-        if not any(_marks(column) == [","] and not _fits(column, _LIST) for column in columns):
-            warnings.warn(
-                f"{self._cell(values, row, name)}, which is read as a number. If it is one, give decimal={mark!r}. If "
-                f"it is a list or other text, give dtypes={{{name!r}: str}}",
-                stacklevel=2,
-            )
+    def _warn_of_text(self, values: pa.ChunkedArray, name: str, mark: str) -> None:
+        """Of what may be lists, such as 2,14 or 100,200,300, or versions, such as 1.9 and 1.10."""
+        between = " " if mark == "," and self._delimiter == ";" else "[, ]"  # semicolons show decimal commas
+        row = _first(values, between) if _fits(values, _LIST) else -1
+        if _fits(values, _VERSION) and _first(values, r"\.\d$") >= 0:  # no writer of numbers mixes 1.9 and 1.10
+            row = _first(values, r"\.\d0$")
+        if row >= 0:
+            advice = f"If it is one, give decimal={mark!r}. If it is a list or a version, give dtypes={{{name!r}: str}}"
+            warnings.warn(f"{self._cell(values, row, name)}, which is read as a number. {advice}", stacklevel=2)
 
     def _decimal_mark(self, values: pa.ChunkedArray, name: str) -> str | None:
         if self._decimal:
@@ -118,7 +116,9 @@ class Cells:
         problem = f"{self._cell(values, row if row >= 0 else _first(values, ','), name)}, which is not a plain number"
         if must_be_number:
             raise FormatError(f"{problem}, so the column cannot be stacked or given a numeric type; see decimal=")
-        advice = f"Give dtypes={{{name!r}: str}} if it is text, or decimal= if its mark is misread"
+        advice = (
+            f"Give dtypes={{{name!r}: str}} if it is text or decimal= if its mark is misread, or remove a row of units"
+        )
         warnings.warn(f"{problem}, so the whole column is read as text. {advice}", stacklevel=2)
 
     def _cell(self, values: pa.ChunkedArray, row: int, name: str) -> str:
