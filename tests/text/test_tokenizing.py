@@ -1,10 +1,15 @@
 """The tokenizing pass and its cache."""
 
+import gc
 import gzip
 import json
 import os
+import pickle
+import shutil
 import subprocess
 import sys
+import time
+import types
 from pathlib import Path
 
 import pyarrow as pa
@@ -140,6 +145,34 @@ def test_a_damaged_cache_is_made_again(tmp_path):
         (path,) = tmp_path.glob(f"cache/text/*/{name}")
         path.write_bytes(path.read_bytes()[::-1])
         assert listed(text.Documents(TEXTS, tokenizer=as_bytes)) == list(map(as_bytes, TEXTS))
+
+
+def test_a_new_pass_evicts_the_oldest_tokens_that_no_one_uses_if_the_disk_is_filling(tmp_path, monkeypatch):
+    def tokenized(letter, days_ago=0):
+        before = set(tmp_path.glob("cache/text/*"))
+        documents = text.Documents([letter * 10_000], tokenizer=as_bytes)
+        (folders[letter],) = set(tmp_path.glob("cache/text/*")) - before
+        os.utime(folders[letter], (time.time() - days_ago * 86_400,) * 2)
+        return documents
+
+    def kept():
+        return "".join(letter for letter, folder in folders.items() if folder.exists())
+
+    folders = {}
+    in_use = tokenized("a", 9)
+    for letter, days_ago in ("b", 8), ("c", 7), ("d", 6), ("e", 0):
+        tokenized(letter, days_ago)
+    text.Documents(["b" * 10_000], tokenizer=as_bytes)
+    assert kept() == "abcde"
+    gc.collect()
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: types.SimpleNamespace(free=free))
+    free = 160_000  # the five take 40 kB each
+    tokenized("f")
+    assert kept() == "abdef"
+    free = 0
+    tokenized("g")
+    assert kept() == "abefg"
+    assert listed(pickle.loads(pickle.dumps(in_use))) == [as_bytes("a" * 10_000)]
 
 
 def test_a_failed_pass_names_the_document_and_goes_on_from_there(monkeypatch):

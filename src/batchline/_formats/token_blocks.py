@@ -1,7 +1,6 @@
 """Remote token files as a `Format`. A chunk is a range of bytes, and a sample is a block of tokens in it."""
 
 import errno
-import os
 from collections.abc import Mapping
 
 import numpy as np
@@ -62,7 +61,8 @@ class _BlockReader(ChunkReader):
     def open(self, number: int, stored: StoredChunk) -> Chunk:
         if stored.index.source.tag != self._versions[stored.name].tag:
             raise changed_error(stored.name)
-        self._tokens[number] = map_array(stored.path, self._dtype)
+        with open(stored.path, "rb", buffering=0) as file:
+            self._tokens[number] = map_file(file.fileno(), stored.status.st_size).view(self._dtype)
         return _BlockChunk(self._tokens, number)
 
     def read_samples(self, indices: list[int]) -> list[np.ndarray]:
@@ -92,10 +92,3 @@ class _BlockChunk(Chunk):
 
     def close(self) -> None:
         self._opened.pop(self._number, None)
-
-
-def map_array(path: str, dtype: np.dtype) -> np.ndarray:
-    """A file of the cache as a read-only array."""
-    with open(path, "rb", buffering=0) as file:
-        size = os.fstat(file.fileno()).st_size
-        return map_file(file.fileno(), size).view(dtype) if size else np.empty(0, dtype)

@@ -5,6 +5,7 @@ each file, are safely on the disk, so a pass that was interrupted goes on from t
 """
 
 import contextlib
+import fcntl
 import json
 import os
 import time
@@ -15,9 +16,10 @@ from typing import TypeAlias, TypedDict
 import numpy as np
 
 from batchline._errors import FormatError
-from batchline._formats.token_blocks import map_array
 from batchline._io import locks
 from batchline._io.atomic import new_file
+from batchline._io.unused_folders import evict_unused, mark_used
+from batchline._native.columns import map_file
 from batchline._workers.block_pass import BlockPass
 
 Block: TypeAlias = dict[str, np.ndarray]
@@ -56,9 +58,11 @@ def prepare(folder: str | None, types: Mapping[str, np.dtype], work: BlockPass[B
                     parts[name].append(array)
                     sizes[name] += array.nbytes
         return Prepared({name: np.concatenate(arrays) for name, arrays in parts.items()})
+    mark_used(folder)
     if _progress(folder, types)["times"] is None:
         with _locked(folder):  # the machine's other ranks wait here, and then find it done
             if (progress := _progress(folder, types))["times"] is None:
+                evict_unused(os.path.dirname(folder))
                 _run(folder, types, work, progress)
     return _reopen(folder, types)
 
@@ -113,7 +117,7 @@ def _run(folder: str, types: Mapping[str, np.dtype], work: BlockPass[Block], pro
         files = {name: cleanup.enter_context(open(path, "ab")) for name, path in paths.items()}
         for name, file in files.items():
             file.truncate(progress["sizes"][name])
-        saved_at = time.monotonic()
+        due = time.monotonic() + _CHECKPOINT_SECONDS
         try:
             for block in cleanup.enter_context(contextlib.closing(work.results(progress["blocks"]))):
                 sizes = dict(progress["sizes"])
@@ -121,9 +125,10 @@ def _run(folder: str, types: Mapping[str, np.dtype], work: BlockPass[Block], pro
                     sizes[name] += files[name].write(array.data)
                     files[name].flush()
                 progress = _PassProgress(blocks=progress["blocks"] + 1, sizes=sizes, times=None)
-                if time.monotonic() - saved_at > _CHECKPOINT_SECONDS:
+                if (started := time.monotonic()) > due:
                     checkpoint(progress)
-                    saved_at = time.monotonic()
+                    # The workers run dry while a slow disk syncs, so it is asked less often.
+                    due = started + min(max(_CHECKPOINT_SECONDS, 50 * (time.monotonic() - started)), 30)
         except BaseException as error:
             error.add_note(f"{progress['blocks']} of {work.blocks} blocks are done, and are kept in {folder}")
             with contextlib.suppress(OSError):
@@ -141,6 +146,14 @@ def _reopen(folder: str, types: Mapping[str, np.dtype]) -> Prepared:
             f"what was prepared in {folder} is gone or has changed: open the documents anew. Workers on other machines "
             "need a cache_dir that they share"
         )
-    prepared = Prepared({name: map_array(os.path.join(folder, name), dtype) for name, dtype in types.items()})
+    prepared = Prepared({name: _mapped(os.path.join(folder, name), dtype) for name, dtype in types.items()})
     prepared.folder = folder
     return prepared
+
+
+def _mapped(path: str, dtype: np.dtype) -> np.ndarray:
+    with open(path, "rb", buffering=0) as file:
+        with contextlib.suppress(OSError):  # the lock prevents eviction. It lasts with the mapping, not the descriptor
+            fcntl.flock(file, fcntl.LOCK_SH)
+        size = os.fstat(file.fileno()).st_size
+        return map_file(file.fileno(), size).view(dtype) if size else np.empty(0, dtype)

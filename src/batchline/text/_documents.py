@@ -28,13 +28,22 @@ _SAVED_AT_ONCE = 2**22  # tokens
 
 
 class Documents(BuiltinDataset):
-    """A sample is one document's tokens as `int64`, or, if it has labels, a dict of `input_ids` and `labels`.
+    """Documents of tokens, from token files, from samples of tokens, or from text and a tokenizer.
 
-    `source` is token files, local or remote, which are cut by Megatron's index or else after each `eos`. Or it is an
-    indexed dataset of token lists, of dicts with `input_ids` and perhaps `labels`, or, with a `tokenizer`, of texts or
-    of dicts with a text under `column`. With a tokenizer, `eos` is appended to each document.
+    A sample is one document's tokens as `int64`, or, if it has labels, a dict of `input_ids` and `labels`. Tokenizing,
+    or finding where documents end, is done once on all cores and cached. An interrupted pass goes on where it stopped.
 
-    `dtype` is the type in which the tokens are stored. What takes a pass to find is kept in `cache_dir`.
+    Args:
+        source: Token files, local or remote, as a path, URL, glob, Megatron prefix or a list of them. Or an indexed
+            dataset, such as a list or a `Table`, of token lists, of dicts with `input_ids` and perhaps `labels`, or,
+            with a `tokenizer`, of texts or of dicts that have one.
+        tokenizer: One of `transformers` or `tokenizers`, an object with `encode`, or a function from a text to tokens.
+        column: The key of the text in a sample. With no tokenizer, the key of the tokens, if that is not `input_ids`.
+        eos: The token that ends a document. With a tokenizer it is appended to each. Token files with no Megatron
+            index are cut after it.
+        dtype: The type in which tokens are stored. For files, it is needed only if they do not state it.
+        cache_dir: The folder for tokens, offsets and the plans of `Sequences`. By default `$BATCHLINE_CACHE`, or else
+            `~/.cache/batchline`.
     """
 
     def __init__(

@@ -15,6 +15,9 @@ def flatten(samples: Sequence[Sample]) -> dict[str, Batch]:
 
     It gives `input_ids`, `position_ids` and `labels` of shape (1, tokens), and the `cu_seq_lens_q`, `cu_seq_lens_k`,
     `max_length_q` and `max_length_k` that `transformers` passes to variable-length attention.
+
+    Args:
+        samples: The documents or packed rows of one batch. Tokens that an `attention_mask` hides are left out.
     """
     fields = zip(*(_fields(sample, number) for number, sample in enumerate(samples)), strict=True)
     ids, positions, labels = (np.concatenate(arrays) for arrays in fields)

@@ -28,11 +28,21 @@ _SMALL_PLAN = 2**16  # documents and rows
 
 
 class Sequences(BuiltinDataset):
-    """A sample is a row of `length` tokens: `input_ids`, `position_ids` that restart with each piece, and unshifted
-    `labels` that are -100 at each piece's first token and on padding.
+    """Rows of one length, packed from documents.
 
-    `packing="best_fit"` cuts only documents that are longer than a row, and those as `overlong` says: "split",
-    "truncate" or "error". `packing="concat"` joins documents end to end and cuts anywhere. `seed` varies the rows.
+    A sample is a dict of three `int64` arrays: `input_ids`; `position_ids`, which restart with each document or piece
+    of one; and unshifted `labels`, which are -100 at each piece's first token and on padding. Unless you ask to
+    truncate, every token is in exactly one row.
+
+    Args:
+        documents: The `Documents` to pack.
+        length: The number of tokens in a row.
+        packing: `"best_fit"` cuts only documents that are longer than a row, and pads what is left over. `"concat"`
+            joins documents end to end and cuts anywhere.
+        overlong: What `"best_fit"` does with a document that is longer than a row: `"split"` it over rows,
+            `"truncate"` it, or raise an `"error"`.
+        pad: The token that fills the rest of a row.
+        seed: Varies which documents share a row. The loader's own seed orders the rows.
     """
 
     def __init__(

@@ -1,5 +1,6 @@
 """The user's tokenizer, adapted once."""
 
+import array
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -27,7 +28,8 @@ def as_encoder(tokenizer: Sample) -> TextEncoder:
             fast.no_padding()
             fast.encode_special_tokens = splits
         return TextEncoder(
-            lambda texts: [encoding.ids for encoding in fast.encode_batch_fast(texts)],
+            # NumPy is several times slower than this to take a list.
+            lambda texts: [array.array("I", encoding.ids) for encoding in fast.encode_batch_fast(texts)],
             digest((fast.to_str(), splits)),
             fast.get_vocab_size(),
         )
