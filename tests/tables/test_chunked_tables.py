@@ -116,6 +116,41 @@ def test_types_nulls_and_categories_span_the_chunks(tmp_path, suffix):
     assert chunked(tmp_path, columns, **{**options, "nulls": {"score": -2, "text": "?"}})[0]["x"][0] == -2
 
 
+@pytest.mark.parametrize("suffix", ["parquet", "jsonl"])
+def test_lists_of_lists_are_as_in_memory_whichever_chunk_decides(tmp_path, suffix):
+    cells = {
+        "uneven at the end": [[[1, 2]], [[3, 4]], [[5], [6, 7]]],
+        "wider at the end": [[[1, 2]], [], [[3, 4, 5]]],
+        "empty at first": [[], [], [[1.5, 2]]],
+        "deep": [[[[1], [2]]], [], [[[3], [4]]]],
+        "deep and uneven": [[[[1]]], [[]], [[[2]]]],
+    }
+    cells["record"] = [dict(zip(cells, row, strict=True)) for row in zip(*cells.values(), strict=True)]
+    whole = pa.table(cells)
+    for number, repeats in enumerate([10_001, 1, 1]):
+        part = whole.take([number] * repeats)
+        if suffix == "parquet":
+            pq.write_table(part, tmp_path / f"{number}.parquet")
+        else:
+            (tmp_path / f"{number}.jsonl").write_text((json.dumps(part[:1].to_pylist()[0]) + "\n") * repeats)
+    for _ in range(2):  # the second time, the shapes come from the cache
+        rows = chunked(tmp_path).__getitems__([0, -2, -1])
+        assert same(rows, rows_of(bl.Table(whole)))
+    assert rows[0]["uneven at the end"] == [[1, 2]]
+    assert rows[0]["record"]["empty at first"].shape == (0, 2)
+
+
+def test_a_type_for_lists_of_lists_spares_the_pass_over_them(tmp_path, monkeypatch):
+    pq.write_table(pa.table({"boxes": [[[1, 2]], [], [[3, 4]]]}), tmp_path / "t.parquet", row_group_size=1)
+    groups, read = [], Parquet.read
+    monkeypatch.setattr(
+        Parquet, "read", lambda self, place, schema: groups.append(place.first) or read(self, place, schema)
+    )
+    table = chunked(tmp_path, dtypes={"boxes": "float32"})
+    assert groups == [0]
+    assert same(table[1]["boxes"], np.empty((0, 2), np.float32))
+
+
 def test_options_that_cannot_work_are_refused_on_opening(tmp_path):
     write_parts(tmp_path, "parquet")
     for columns, options, message in [

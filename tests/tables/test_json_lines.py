@@ -189,3 +189,12 @@ def test_values_are_those_that_python_reads(tmp_path_factory, rows, ascii):
     rows = [{"s": "", "f": 0.5, "i": 0, "deep": [{"b": True, "t": ["t"]}]}, *rows]
     path.write_text("\n".join(json.dumps(row, ensure_ascii=ascii) for row in rows), "utf-8")
     assert rows_of(bl.Table(path)) == [{"deep": []} | row for row in rows]
+
+
+def test_lists_that_are_empty_throughout_a_file_take_the_type_of_the_others(tmp_path):
+    (tmp_path / "0.jsonl").write_text('{"ids": [], "tags": [], "never": []}\n')
+    (tmp_path / "1.jsonl").write_text('{"ids": [7], "tags": ["a"], "never": []}\n')
+    for in_memory in (False, True):
+        first, second = bl.Table(tmp_path, in_memory=in_memory).__getitems__([0, 1])
+        assert [len(cell) for cell in (*first.values(), second["never"])] == [0, 0, 0, 0]
+        assert (first["ids"].dtype, second["ids"].tolist(), second["tags"]) == ("int64", [7], ["a"])

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchline._errors import FormatError
-from batchline._formats.table_schema import EMPTY_GAPS, FAULT, STORED_AS
+from batchline._formats.table_schema import EMPTY_GAPS, FAULT, NO_ITEMS, STORED_AS
 from batchline._native.columns import JsonSurvey
 from batchline._types import Sample
 
@@ -39,8 +39,8 @@ def _field(name: str, node: Mapping[str, Sample], places: int) -> pa.Field:
     counts["number"] = node["integer"] + node["unsigned"] + node["float"]
     kind = max(counts, key=counts.__getitem__)
     if not counts[kind]:
-        found = pa.null()
-    elif kind == "object":
+        return pa.field(name, pa.null(), metadata=None if node["null"] else {NO_ITEMS: b""})
+    if kind == "object":
         found = pa.struct([_field(key, member, node["object"]) for key, member in node["members"].items()])
     elif kind == "list":
         found = pa.large_list(_field("item", node["items"], 0))

@@ -69,6 +69,9 @@ class Struct:
 
 
 Column = np.ndarray | Objects | Ragged | Struct
+# For lists of lists of numbers, by "column" or "column.field": the shape of every inner list, or `None` if they differ.
+InnerShapes = Mapping[str, list[int] | None]
+NO_SHAPES: InnerShapes = {}
 
 
 def take(column: Column, rows: Indices) -> list[Sample]:
@@ -76,8 +79,13 @@ def take(column: Column, rows: Indices) -> list[Sample]:
     return list(column[rows]) if isinstance(column, np.ndarray) else column.take(rows)
 
 
-def convert(array: Values, name: str, place: Place, fill: object = None, dtype: np.dtype | None = None) -> Column:
-    """One column. With no `fill`, a null is NaN among floats, None among strings, and else an error."""
+def convert(
+    array: Values, name: str, place: Place, fill: object, dtype: np.dtype | None, shapes: InnerShapes = NO_SHAPES
+) -> Column:
+    """One column. With no `fill`, a null is NaN among floats, None among strings, and else an error.
+
+    If these are not all of the column's rows, `shapes` are those of the whole.
+    """
     array = types.plain(array)
     array = types.filled(array if dtype is None else types.ready_for(dtype, array, name), fill)
     kind = array.type
@@ -91,22 +99,27 @@ def convert(array: Values, name: str, place: Place, fill: object = None, dtype: 
         return types.as_dtype(dtype, array.to_numpy(zero_copy_only=False), name, place)
     if pa.types.is_struct(kind):
         children = zip(kind.names, array.flatten(), strict=True)
-        return Struct({key: _struct_field(child, f"{name}.{key}", place, fill) for key, child in children})
+        return Struct({key: _struct_field(child, f"{name}.{key}", place, fill, shapes) for key, child in children})
     column: Column | None = None
     if isinstance(kind, pa.FixedShapeTensorType):
         column = _tensors(array, name, place, fill, dtype)
     elif types.is_list(kind) and (dtype is not None or types.is_number(types.innermost(kind))):
         column = _lists(array, name, place, fill, dtype)
+        if (shape := shapes.get(name, [])) is None:
+            column = None
+        elif shape and not len(pc.list_flatten(array)):
+            numbers = np.asarray(convert(pa.array([], types.innermost(kind)), name, place, fill, dtype))
+            column = Ragged(numbers.reshape(0, *shape), np.zeros(len(array) + 1, np.int64))
     if column is None and dtype is not None:
         raise FormatError(f"column {name!r} holds lists of lists of unequal length, which no {dtype} array holds")
     return Objects(array) if column is None else column
 
 
-def _struct_field(array: Values, name: str, place: Place, fill: object) -> Column:
+def _struct_field(array: Values, name: str, place: Place, fill: object, shapes: InnerShapes) -> Column:
     if pa.types.is_binary(array.type) or pa.types.is_large_binary(array.type):
         # Hugging Face's Image and Audio cells have bytes or a path, and the other is null.
         return Objects(types.filled(types.plain(array), fill))
-    return convert(array, name, place, fill)
+    return convert(array, name, place, fill, None, shapes)
 
 
 def _lists(array: Values, name: str, place: Place, fill: object, dtype: np.dtype | None) -> Column | None:

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from batchline._errors import FormatError
 from batchline._formats import table_types as types
-from batchline._formats.table_columns import Column, convert, stack
+from batchline._formats.table_columns import NO_SHAPES, Column, InnerShapes, convert, stack
 from batchline._formats.table_types import Place, Values
 
 T = TypeVar("T")
@@ -98,7 +98,12 @@ class Fields:
         return str(self._keys[key] if self._keys else key)
 
     def convert(
-        self, table: pa.Table, place: Place, categories: Categories, keys: Keys | None = None
+        self,
+        table: pa.Table,
+        place: Place,
+        categories: Categories,
+        keys: Keys | None = None,
+        shapes: InnerShapes = NO_SHAPES,
     ) -> dict[Hashable, Column]:
         """The sample's fields, or those in `keys`, from the chosen columns of some or all of the rows."""
         columns: dict[Hashable, Column] = {}
@@ -111,7 +116,7 @@ class Fields:
                 columns[key] = pc.index_in(labels, categories[key].cast(labels.type)).to_numpy().astype(np.int64)
             else:
                 array = self._plain(table, names, dtype)
-                columns[key] = convert(array, names, place, self.fill(names), dtype)
+                columns[key] = convert(array, names, place, self.fill(names), dtype, shapes)
         return columns
 
     def _plain(self, table: pa.Table, name: str, dtype: np.dtype | None) -> Values:

@@ -13,6 +13,7 @@ FAULT = b"batchline.fault"  # in a field's metadata: why the column cannot be re
 STORED_AS = b"batchline.stored"  # likewise: what sparse files hold, where the table's type is a wider one
 REPEATED = b"batchline.repeated"  # likewise: a single value is a list of one, should another file have lists
 EMPTY_GAPS = b"batchline.empty"  # likewise: `nulls` has no value for this list or record, so a missing one may be empty
+NO_ITEMS = b"batchline.none"  # likewise: the item of lists that are all empty, which is no gap
 
 
 class FileSchema(NamedTuple):
@@ -62,6 +63,9 @@ def _join_column(name: str, files: Sequence[FileSchema], sparse: bool) -> pa.Fie
 
 def _merge(a: pa.Field, b: pa.Field, sparse: bool = True) -> pa.Field:
     """A field that holds the values of both."""
+    for empty, other in (a, b), (b, a):
+        if NO_ITEMS in (empty.metadata or {}):
+            return other
     if pa.types.is_null(a.type) and not pa.types.is_null(b.type):
         a, b = b, a
     if REPEATED in (a.metadata or {}) and (pa.types.is_list(a.type) or pa.types.is_list(b.type)):

@@ -13,22 +13,35 @@ from batchline._types import Batch, Indices, Sample
 
 
 class Table(BuiltinDataset):
-    """A sample is a row, as a dict.
-
-    `source` is a file, folder, glob, brace pattern or URL, or a list of them; or an Arrow table, or a pandas or Polars
-    DataFrame. `format` names the files' format where their names do not. `columns` is a list of the names to keep, or a
-    dict such as `{"x": [names], "y": name}`, where each list is stacked into one array.
+    """The rows of Parquet, Arrow, JSON Lines, CSV, MDS or TFRecord files, or of a data frame. A sample is a dict.
 
     CSV files, and local Parquet and Arrow files, are read into memory when the table is opened. All others are read
-    chunk by chunk, through `cache_dir`, which holds up to `cache_size` bytes of chunks. `in_memory` chooses outright.
-    `storage_options` go to obstore. Pickled cells need `allow_pickle`.
+    chunk by chunk, such as a row group at a time, and may be larger than memory. A row is the same either way.
 
-    `dtypes` maps a sample's keys to NumPy types, to `str`, or to `"category"` for `int64` codes whose values are in
-    `.categories`. `nulls` is a value, or a dict of them by column, to put in place of nulls. Any other null is NaN
-    among floats, `None` among strings, and otherwise an error that names its column.
-
-    `encoding`, `delimiter`, `decimal`, `header` and `quotechar` say outright what a CSV file leaves open. `header` is
-    `False`, the names, or the number of their line, counting from 1. `quotechar=""` turns quoting off.
+    Args:
+        source: A file, folder, glob, brace pattern or URL, or a list of them. Or an Arrow table, or a pandas or Polars
+            DataFrame.
+        columns: The names of the columns to keep; by default all. Or a dict such as `{"x": ["a", "b"], "y": "c"}`,
+            which gives a sample these keys and stacks each list of columns into one array.
+        dtypes: For a sample's key, a NumPy type, `str`, or `"category"` for `int64` codes whose values are in
+            `categories`.
+        nulls: A value to put in place of nulls, or a dict of them by column. Any other null is NaN among floats,
+            `None` among strings, and otherwise an error that names its column.
+        in_memory: `True` reads all rows now, and `False` reads them chunk by chunk. A table that cannot fit in memory
+            is refused before it is read.
+        format: `"parquet"`, `"arrow"`, `"jsonl"`, `"csv"`, `"mds"` or `"tfrecord"`, where the files' names do not tell.
+        encoding: A CSV file's text encoding, such as `"cp1252"`. This and the next four are found from the file by
+            default, with a warning or an error where it allows two readings.
+        delimiter: The character between a CSV file's values. `" "` reads columns that are aligned with spaces.
+        decimal: A CSV file's decimal mark, `"."` or `","`. The other one then sets off thousands.
+        header: The number of a CSV file's line of names, counting from 1. For a file without one, the names or `False`.
+        quotechar: The character around a CSV file's quoted values, or `""` if quote marks are plain text.
+        cache_dir: The folder for row counts and decoded chunks, which a machine's processes share. By default
+            `$BATCHLINE_CACHE`, or else `~/.cache/batchline`.
+        cache_size: How many bytes of chunks the cache may hold. By default 1 GiB for local files, and half of the free
+            disk for remote ones.
+        storage_options: Settings for a bucket or server, such as its keys or endpoint, as obstore takes them.
+        allow_pickle: Whether to unpickle the cells of an MDS file that are pickles. Unpickling can run any code.
     """
 
     def __init__(

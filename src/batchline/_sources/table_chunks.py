@@ -10,9 +10,8 @@ import pyarrow as pa
 
 from batchline._errors import FormatError
 from batchline._formats import column_file
-from batchline._formats.nested_lists import EmptyCells, convert_chunk
 from batchline._formats.protocol import ChunkPlace, ChunkReader, Format, Scan
-from batchline._formats.table_columns import Column
+from batchline._formats.table_columns import Column, InnerShapes
 from batchline._formats.table_fields import Categories, Fields, Keys
 from batchline._formats.table_format import Rows, TableFormat, TableScan, read_as
 from batchline._formats.table_list import pack_schema, unpack_schema
@@ -39,7 +38,7 @@ class TableChunks(Format):
     keys: Keys = field(default_factory=dict)
     decoders: Mapping[Hashable, Callable[[bytes], Sample]] = field(default_factory=dict)
     categories: Categories = field(default_factory=dict)
-    empty_cells: EmptyCells = field(default_factory=dict)
+    shapes: InnerShapes = field(default_factory=dict)
     settings: str = ""
     suffix: str = "data"
 
@@ -98,9 +97,8 @@ class TableChunks(Format):
             while True:
                 named.clear()
                 try:
-                    return convert_chunk(
-                        table, self.fields, where, self.categories, self.keys, self.empty_cells
-                    ), faults
+                    columns = self.fields.convert(table, where, self.categories, self.keys, self.shapes)
+                    return list(columns.values()), faults
                 except ValueError as error:
                     if not named:
                         raise FormatError(f"{place.file.name}: {error}") from None

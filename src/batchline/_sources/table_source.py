@@ -6,16 +6,16 @@ import functools
 import itertools
 import json
 import os
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from batchline._errors import EmptyError, FormatError
-from batchline._formats.nested_lists import find_empty_cells, nested_keys
+from batchline._formats.nested_lists import has_fixed_shape, inner_shapes, join_shapes, nested_types
 from batchline._formats.protocol import Scan
-from batchline._formats.table_columns import Column, Encoded, Objects
+from batchline._formats.table_columns import Column, Encoded, InnerShapes, Objects
 from batchline._formats.table_fields import Categories, Fields, Keys, join_categories, listed
 from batchline._formats.table_file import describe_row
 from batchline._formats.table_format import Rows, TableFormat, TableScan
@@ -30,8 +30,7 @@ from batchline._io.storage_options import Options
 from batchline._sources.chunk_store import ChunkStore
 from batchline._sources.chunked import ChunkedSource, scanned_files
 from batchline._sources.table_chunks import TableChunks, table_scans
-
-_FIRST_ROWS, _FIRST_BYTES = 10_000, 2**25
+from batchline._types import Sample
 
 
 class Storage(NamedTuple):
@@ -69,9 +68,8 @@ class TableSource(ChunkedSource):
         if fields.categorical:
             chunks.categories = self._find_categories()
         self._check_options()
-        if nested := nested_keys(chunks.keys, chunks.schema):
-            chunks.empty_cells = find_empty_cells(self._first_rows(self._schema_of(nested.values())), nested, fields)
-        chunks.settings += hashed(repr([*map(_packed, chunks.categories.values()), chunks.empty_cells]))
+        chunks.shapes = self._find_shapes()
+        chunks.settings += hashed(repr([*map(_packed, chunks.categories.values()), chunks.shapes]))
 
     @property
     def keys(self) -> Keys:
@@ -128,15 +126,6 @@ class TableSource(ChunkedSource):
         with self._naming(number), contextlib.closing(self.store.open(file_number)) as file:
             return self._chunks.read(self.store.place(file_number, file, span, first), schema)
 
-    def _first_rows(self, schema: pa.Schema) -> pa.Table:
-        table = schema.empty_table()
-        for number in np.flatnonzero(self.counts).tolist():
-            with contextlib.suppress(FormatError):  # which reading its rows will raise
-                table = pa.concat_tables([table, self._read_chunk(number, schema).table], promote_options="default")
-            if self._starts[number + 1] >= _FIRST_ROWS or table.nbytes >= _FIRST_BYTES:
-                break
-        return table
-
     def _schema_of(self, names: Iterable[str]) -> pa.Schema:
         return pa.schema([self._chunks.schema.field(name) for name in dict.fromkeys(names)])
 
@@ -150,8 +139,46 @@ class TableSource(ChunkedSource):
             chunks.fields.convert(empty, str, chunks.categories, flat)
 
     def _find_categories(self) -> Categories:
-        chunks, fields = self._chunks, self._chunks.fields
+        fields = self._chunks.fields
         schema = self._schema_of(map(fields.category_column, fields.categorical))
+
+        def summarize(own: Iterable[Callable[[], pa.Table]]) -> object:
+            found = fields.categories(itertools.chain([schema.empty_table()], (read() for read in own)))
+            return [_packed(found[key]) for key in fields.categorical]
+
+        parts = zip(*self._survey("categories", schema, summarize), strict=True)
+        return {
+            key: join_categories(list(map(_unpacked, each)))
+            for key, each in zip(fields.categorical, parts, strict=True)
+        }
+
+    def _find_shapes(self) -> InnerShapes:
+        chunks, fields = self._chunks, self._chunks.fields
+        names = [name for name in self.keys.values() if isinstance(name, str)]
+        schema = self._schema_of(name for name in names if nested_types(name, chunks.schema.field(name).type))
+        if not schema or not len(self):
+            return {}
+
+        def of_chunk(read: Callable[[], pa.Table]) -> InnerShapes:
+            with contextlib.suppress(FormatError):  # which reading its rows will raise
+                return inner_shapes(read(), fields.fill)
+            return {}
+
+        # The first chunk is enough if its lists are uneven already, or if their type or `dtypes` rules that out.
+        first = of_chunk(lambda: self._read_chunk(int(self._numbers(0)), schema).table)
+        if all(
+            path in first and (first[path] is None or path in fields.typed or has_fixed_shape(kind))
+            for column in schema
+            for path, kind in nested_types(column.name, column.type).items()
+        ):
+            return first
+        return join_shapes(self._survey("the shapes of lists", schema, lambda own: join_shapes(map(of_chunk, own))))
+
+    def _survey(
+        self, what: str, schema: pa.Schema, summarize: Callable[[Iterable[Callable[[], pa.Table]]], object]
+    ) -> list[Sample]:
+        """The distinct summaries of the files, which are cached as JSON. Each gets a function to read each chunk."""
+        chunks = self._chunks
 
         def of_file(number: int, file: File) -> str:
             def read(chunk: int) -> pa.Table:
@@ -159,15 +186,10 @@ class TableSource(ChunkedSource):
                     return chunks.read(self.store.place(number, file, *self._place(chunk)[1:]), schema).table
 
             own = filter(self.counts.__getitem__, range(*self._files.searchsorted([number, number + 1])))
-            found = fields.categories(itertools.chain([schema.empty_table()], map(read, own)))
-            return json.dumps([_packed(found[key]) for key in fields.categorical])
+            return json.dumps(summarize(functools.partial(read, chunk) for chunk in own))
 
-        texts = self.store.summaries(f"categories {chunks.name} {chunks.settings}", of_file, "Finding categories")
-        parts = zip(*map(json.loads, set(texts)), strict=True)
-        return {
-            key: join_categories(list(map(_unpacked, each)))
-            for key, each in zip(fields.categorical, parts, strict=True)
-        }
+        texts = self.store.summaries(f"{what} {chunks.name} {chunks.settings}", of_file, f"Finding {what}")
+        return list(map(json.loads, set(texts)))
 
     def _open_chunk(self, number: int, pins: contextlib.ExitStack) -> None:
         with self._naming(number):
