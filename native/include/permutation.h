@@ -33,7 +33,7 @@ class Permutation {
   // The caller has checked that position < n.
   uint64_t operator()(uint64_t position) const {
     if (n_ <= kSmall) return table_[position];
-    do pass(&position, 1);
+    do pass(&position, &position, 1);
     while (position >= n_);
     return position;
   }
@@ -42,6 +42,8 @@ class Permutation {
   void apply(const int64_t* positions, int64_t* out, size_t count) const {
     if (n_ <= kSmall) {
       for (size_t i = 0; i < count; ++i) out[i] = table_[positions[i]];
+    } else if (has_avx512()) {
+      walk_avx512(positions, out, count);
     } else if (has_avx2()) {
       walk_avx2(positions, out, count);
     } else {
@@ -59,7 +61,7 @@ class Permutation {
     return (x ^ (x >> 15)) * 0xd35a2d97U;
   }
 
-  BL_INLINE void pass(uint64_t* values, size_t count) const {
+  BL_INLINE void pass(const uint64_t* values, uint64_t* out, size_t count) const {
     uint32_t low[kBlock], high[kBlock];
     const int low_bits = low_bits_, high_bits = high_bits_;
     const uint32_t low_mask = (1U << low_bits) - 1, high_mask = (1U << high_bits) - 1;
@@ -74,25 +76,26 @@ class Permutation {
         low[i] = (low[i] + (round(high[i], second) >> (32 - low_bits))) & low_mask;
       }
     }
-    for (size_t i = 0; i < count; ++i) values[i] = uint64_t(high[i]) << low_bits | low[i];
+    for (size_t i = 0; i < count; ++i) out[i] = uint64_t(high[i]) << low_bits | low[i];
   }
 
   BL_INLINE void walk(const int64_t* positions, int64_t* out, size_t count) const {
     const uint64_t n = n_;
     for (size_t first = 0; first < count; first += kBlock) {
-      uint64_t values[kBlock];
-      uint32_t places[kBlock];
-      size_t left = std::min(kBlock, count - first);
-      for (size_t i = 0; i < left; ++i) values[i] = uint64_t(positions[first + i]), places[i] = uint32_t(i);
+      const size_t size = std::min(kBlock, count - first);
+      uint64_t values[kBlock], *const block = reinterpret_cast<uint64_t*>(out + first);
+      uint32_t places[kBlock];  // of the values that are not below n yet
+      size_t left = 0;
+      pass(reinterpret_cast<const uint64_t*>(positions + first), block, size);
+      for (size_t i = 0; i < size; ++i) places[left] = uint32_t(i), left += block[i] >= n;
       while (left) {
-        pass(values, left);
+        for (size_t i = 0; i < left; ++i) values[i] = block[places[i]];
+        pass(values, values, left);
         size_t outside = 0;
         for (size_t i = 0; i < left; ++i) {
-          const uint64_t value = values[i];
-          const uint32_t place = places[i];
-          out[first + place] = int64_t(value);
-          values[outside] = value, places[outside] = place;
-          outside += value >= n;
+          block[places[i]] = values[i];
+          places[outside] = places[i];
+          outside += values[i] >= n;
         }
         left = outside;
       }
@@ -100,6 +103,9 @@ class Permutation {
   }
 
   BL_AVX2 void walk_avx2(const int64_t* positions, int64_t* out, size_t count) const { walk(positions, out, count); }
+  BL_AVX512 void walk_avx512(const int64_t* positions, int64_t* out, size_t count) const {
+    walk(positions, out, count);
+  }
 
   uint64_t n_;
   int low_bits_ = 0, high_bits_ = 0, rounds_ = 0;
