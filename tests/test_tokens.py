@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import run_script
 
 import batchline as bl
 
@@ -170,3 +171,12 @@ def test_bad_arguments_are_refused(tmp_path):
         bl.Tokens(tmp_path, 2, "float32")
     with pytest.raises(ValueError, match="stride must be at least 1"):
         bl.Tokens(tmp_path, 2, stride=0)
+
+
+def test_opening_local_tokens_imports_nothing_for_remote_files_or_the_cache(tmp_path):
+    np.arange(9, dtype="u2").tofile(tmp_path / "a.bin")
+    run_script(f"""
+        import sys, batchline as bl
+        assert len(bl.Tokens({str(tmp_path / "a.bin")!r}, 3)) == 3
+        assert not {{"batchline._io.remote", "batchline._io.cache", "multiprocessing"}} & set(sys.modules)
+    """)

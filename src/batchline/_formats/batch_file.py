@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchline._errors import FormatError
-from batchline._formats.arrays import tensor_to_numpy
 from batchline._io.atomic import new_file
 from batchline._io.locations import local_only
 from batchline._types import Batch
@@ -95,6 +94,8 @@ def write_batch_file(path: str | os.PathLike[str], inputs: Batch, targets: Batch
 
 def _as_float32(values: Batch, name: str) -> NDArray[np.float32]:
     if hasattr(values, "detach"):
+        from batchline._formats.arrays import tensor_to_numpy  # which imports zipfile
+
         values = tensor_to_numpy(values)
     if np.ma.is_masked(values):
         raise ValueError(f"the {name} have masked values, which a batch file cannot mark; fill them first")

@@ -5,10 +5,10 @@ import itertools
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from batchline._formats.mapped_array import changed
 from batchline._native.core import empty
@@ -16,10 +16,10 @@ from batchline._native.rows import RowGather
 
 # Half of what Linux allows a process by default. Files past this are opened and closed for each read.
 MOST_MAPPED = 32_000
+_INDEX = np.dtype(np.int64)
 
 
-@dataclass(frozen=True)
-class RowField:
+class RowField(NamedTuple):
     """Row r of file f is an array of `shape` and `dtype`, at byte `offsets[f] + r * stride`."""
 
     dtype: np.dtype
@@ -52,8 +52,10 @@ class FileRows:
         rows = np.asarray(indices)
         if rows.ndim != 1 or (rows.dtype.kind not in "iu" and rows.size):
             raise TypeError(f"indices must be a row of integers, not {rows.dtype} of shape {rows.shape}")
-        outs = [empty((len(rows), *shape), dtype) for shape, dtype in self._outputs]
-        self._fill(np.ascontiguousarray(rows, np.int64), outs)
+        count = (len(rows),)
+        outs = [empty(count + shape, dtype) for shape, dtype in self._outputs]
+        if failure := self._native.gather(np.ascontiguousarray(rows, _INDEX), outs):
+            raise self._error(*failure)
         return outs
 
     def row(self, index: int) -> list[np.ndarray]:
@@ -61,7 +63,8 @@ class FileRows:
         if not -len(self) <= index < len(self):
             raise IndexError(f"index {index} is out of range for {len(self)} samples")
         outs = [np.empty(shape, dtype) for shape, dtype in self._outputs]
-        self._fill(np.array([index % len(self)], np.int64), outs)
+        if failure := self._native.gather(np.array([index % len(self)], _INDEX), outs):
+            raise self._error(*failure)
         return [out if out.ndim else out[()] for out in outs]
 
     def place(self, index: int) -> tuple[str, int]:
@@ -70,9 +73,5 @@ class FileRows:
         file = bisect.bisect_right(self.starts, index) - 1
         return self._paths[file], index - self.starts[file]
 
-    def _fill(self, indices: NDArray[np.int64], outs: list[np.ndarray]) -> None:
-        if failure := self._native.gather(indices, outs):
-            file, code = failure
-            if code:
-                raise OSError(code, os.strerror(code), self._paths[file])
-            raise changed(self._paths[file])
+    def _error(self, file: int, code: int) -> Exception:
+        return OSError(code, os.strerror(code), self._paths[file]) if code else changed(self._paths[file])

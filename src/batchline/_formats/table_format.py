@@ -17,9 +17,9 @@ from batchline._formats.compression import most_expanded, plain_pieces
 from batchline._formats.protocol import ChunkPlace as ChunkPlace
 from batchline._formats.protocol import Span as Span
 from batchline._io.file import File as File
-from batchline._io.file import RemoteFile
 from batchline._io.fork_gate import allowing_fork
 from batchline._io.parallel import in_parallel
+from batchline._io.remote_file import RemoteFile
 from batchline._types import Sample
 
 MOST_ROW_BYTES = 2**28

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.lib.format import MAGIC_PREFIX
 from numpy.typing import DTypeLike
 
 from batchline._errors import FormatError
-from batchline._formats.arrays import NPY_MAGIC, npy_layout
 from batchline._formats.megatron import MegatronIndex, read_index_header
 from batchline._io.file import File, LocalFile
 
@@ -124,7 +124,7 @@ def _default_type(path: str, beside: OpenBeside) -> np.dtype:
 
 def _read_header(path: str, size: int, head: bytes, beside: OpenBeside) -> _Header | None:
     stem, suffix = os.path.splitext(path)
-    if head and NPY_MAGIC.startswith(head[: len(NPY_MAGIC)]) and len(head) > 2:
+    if head and MAGIC_PREFIX.startswith(head[: len(MAGIC_PREFIX)]) and len(head) > 2:
         return _npy_header(path, head)
     if other := _OTHER_SUFFIXES.get(suffix.lower()) or _other_format(path, head, beside):
         raise FormatError(f"{path} is not a token file: it is {other}")
@@ -139,6 +139,8 @@ def _other_format(path: str, head: bytes, beside: OpenBeside) -> str | None:
 
 
 def _npy_header(path: str, head: bytes) -> _Header:
+    from batchline._formats.arrays import npy_layout  # which imports zipfile
+
     try:
         header, shape, dtype, fortran, _ = npy_layout(head)
     except ValueError as error:

@@ -15,9 +15,8 @@ from zarr.core.buffer import Buffer, BufferPrototype
 from batchline._errors import FormatError
 from batchline._formats.array_paths import ZARR_METADATA, split_query
 from batchline._io import remote
-from batchline._io.cache import local_version
 from batchline._io.file import Origin, changed_error
-from batchline._io.index_file import FileVersion
+from batchline._io.index_file import FileVersion, local_version
 from batchline._io.locations import is_remote, is_web, redact
 from batchline._io.storage_options import Options
 

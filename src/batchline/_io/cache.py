@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING
 
 from batchline._io import locks
 from batchline._io.folders import hashed
-from batchline._io.index_file import FileVersion, IndexFile, Notes, mark_checked, open_index, pack_index
+from batchline._io.index_file import IndexFile, Notes, local_version, mark_checked, open_index, pack_index
 from batchline._io.locks import Lock
 
 if TYPE_CHECKING:
@@ -279,11 +279,6 @@ class EntryWriter:
 
 def entry_name(*key: object, suffix: str = "data") -> str:
     return f"{hashed(repr(key))}.{suffix}"
-
-
-def local_version(status: os.stat_result) -> FileVersion:
-    """It changes whenever a file is written, even if its modification time is set back."""
-    return FileVersion(f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}", status.st_size, True)
 
 
 def touch(path: str, awaited: bool = False) -> None:

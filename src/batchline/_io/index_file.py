@@ -94,3 +94,8 @@ def mark_checked(path: str, moment: float) -> None:
     """Tell the machine's other processes that they need not ask for the source's version again."""
     with contextlib.suppress(OSError), open(path, "r+b", buffering=0) as file:
         os.pwrite(file.fileno(), struct.pack("=d", moment), len(_MAGIC))
+
+
+def local_version(status: os.stat_result) -> FileVersion:
+    """It changes whenever a file is written, even if its modification time is set back."""
+    return FileVersion(f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}", status.st_size, True)

@@ -14,7 +14,7 @@ MOST_POSITIONS = 2**62
 
 def _length(n: int | Sized) -> int:
     # PyTorch's samplers take the dataset, and people write what they know.
-    sized = isinstance(n, Sized) and getattr(n, "ndim", None) != 0
+    sized = type(n) is not int and isinstance(n, Sized) and getattr(n, "ndim", None) != 0
     return integer("n", len(n) if sized else n, 0, MOST_POSITIONS)  # type: ignore[arg-type]
 
 

@@ -15,12 +15,13 @@ from batchline._formats.protocol import ChunkPlace, Format, Scan, Span, StoredCh
 from batchline._io import locks
 from batchline._io.atomic import save_if_possible
 from batchline._io.cache import Cache, CacheEntry, CacheFull, EntryWriter, entry_name
-from batchline._io.file import File, LocalFile, Origin, RemoteFile, changed_error
+from batchline._io.file import File, LocalFile, Origin, changed_error
 from batchline._io.folders import cache_root
 from batchline._io.fork_gate import allowing_fork
 from batchline._io.index_file import FileVersion, IndexFile, Notes, mark_checked, open_index, pack_index
 from batchline._io.locations import is_remote, local_path, redact
 from batchline._io.parallel import cores, in_parallel
+from batchline._io.remote_file import RemoteFile
 from batchline._io.storage_options import Options, portable
 
 T = TypeVar("T")

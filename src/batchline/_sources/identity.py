@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from batchline._context.user_code import is_a, is_ours
-from batchline._io.cache import local_version
+from batchline._io.index_file import local_version
 from batchline._sources.chunk_store import ChunkStore
 from batchline._sources.chunked import ChunkedSource
 from batchline._sources.dataset import BuiltinDataset, as_source

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from batchline._collate.tree import Key, fields
 from batchline._errors import EmptyError
 from batchline._formats.media.file import SOUND_SUFFIXES, container_kind, is_cell
-from batchline._io.cache import local_version
 from batchline._io.folders import cache_root, hashed
+from batchline._io.index_file import local_version
 from batchline._sources.adapt import as_dataset
 from batchline._sources.dataset import as_source, is_indexed
 from batchline._sources.identity import stored_identity
