@@ -143,7 +143,7 @@ def test_a_row_out_of_range_is_refused(tmp_path, index):
     fill(tmp_path, [2, 2])
     with pytest.raises(IndexError, match=f"{index} is out of range for 4"):
         bl.BatchFiles(tmp_path).__getbatch__(np.array([0, index]))
-    with pytest.raises(IndexError, match=f"{index} is out of range for 4"):
+    with pytest.raises(IndexError, match=f"{index} is out of range for a length of 4"):
         bl.BatchFiles(tmp_path)[index]
 
 

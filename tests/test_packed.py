@@ -38,7 +38,7 @@ def test_an_item_is_the_readers_to_change():
 
 @pytest.mark.parametrize("index", [2, -3])
 def test_an_index_out_of_range_is_refused(index):
-    with pytest.raises(IndexError, match=f"{index} is out of range for 2"):
+    with pytest.raises(IndexError, match=f"{index} is out of range for a length of 2"):
         bl.Packed(["a", "b"])[index]
 
 

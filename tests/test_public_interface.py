@@ -7,7 +7,9 @@ import ast
 import importlib
 import inspect
 import pkgutil
+import re
 import textwrap
+import tomllib
 from pathlib import Path
 
 import batchline
@@ -103,6 +105,12 @@ def test_every_name_has_a_docstring_for_the_reference():
 def test_the_docstrings_of_the_loader_and_its_stats_explain_every_argument_and_field():
     for kind in batchline.DataLoader, Stats:
         assert [name for name in inspect.signature(kind).parameters if f" {name}: " not in kind.__doc__] == []
+
+
+def test_the_version_is_the_same_wherever_it_is_written():
+    root = Path(__file__).parents[1]
+    assert tomllib.loads((root / "pyproject.toml").read_text())["project"]["version"] == batchline.__version__
+    assert re.findall(r"(?m)^## (.*)", (root / "CHANGELOG.md").read_text())[0] == batchline.__version__
 
 
 if __name__ == "__main__":

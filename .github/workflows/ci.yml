@@ -31,6 +31,16 @@ jobs:
           # PyPI's PyTorch brings several GB of CUDA libraries.
           PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
 
+  docs:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 10
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.13"
+      - run: make docs
+
   wheels:
     runs-on: ubuntu-24.04
     timeout-minutes: 45

@@ -27,9 +27,10 @@ if TYPE_CHECKING:
     from batchline._sources.image_folder import ImageFolder
     from batchline._sources.packed import Packed
     from batchline._sources.shards import Shards
+    from batchline._sources.split import random_split
     from batchline._sources.table import Table
     from batchline._sources.tokens import Tokens
-    from batchline._sources.views import Concat, Subset, random_split
+    from batchline._sources.views import Concat, Subset
     from batchline._stream.stream import Stream
     from batchline._transforms.crops import CenterCrop, RandomResizedCrop
     from batchline._workers.numa import Numa
@@ -37,7 +38,7 @@ if TYPE_CHECKING:
 if sys.version_info >= (3, 14):
     importlib.import_module("batchline._workers.start_method")  # before a progress bar, say, can fix the default
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Arrays",
@@ -108,9 +109,10 @@ _HOMES = {
     "_sources.image_folder": ["ImageFolder"],
     "_sources.packed": ["Packed"],
     "_sources.shards": ["Shards"],
+    "_sources.split": ["random_split"],
     "_sources.table": ["Table"],
     "_sources.tokens": ["Tokens"],
-    "_sources.views": ["Concat", "Subset", "random_split"],
+    "_sources.views": ["Concat", "Subset"],
     "_stream.stream": ["Stream"],
     "_transforms.crops": ["CenterCrop", "RandomResizedCrop"],
     "_workers.numa": ["Numa"],

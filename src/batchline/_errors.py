@@ -33,7 +33,7 @@ class EmptyError(Error, ValueError):
 
 
 class WorkerError(Error, RuntimeError):
-    """A worker died, or raised something that cannot be passed on as it is."""
+    """A worker died, or raised an exception that cannot be raised again in your process."""
 
     __module__ = "batchline"
 
@@ -77,6 +77,13 @@ def integer(name: str, value: object, least: int = 0, most: int | None = None) -
     if most is not None and number > most:
         raise ValueError(f"{name} must be at most {most}, not {number}")
     return number
+
+
+def checked_index(index: int, length: int) -> int:
+    """Check a dataset's index, which may count from the end, and return it as counted from the start."""
+    if not -length <= (index := operator.index(index)) < length:
+        raise IndexError(f"index {index} is out of range for a length of {length}")
+    return index % length
 
 
 def choice(name: str, value: T, *allowed: object) -> T:

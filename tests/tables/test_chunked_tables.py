@@ -301,6 +301,7 @@ def test_a_table_that_cannot_fit_is_refused(tmp_path, monkeypatch, suffix):
     [
         ("0::/a/b\n", {"a/memory.max": "500", "a/b/memory.max": "max"}),
         ("3:cpu:/\n2:memory:/a\n", {"memory/a/memory.limit_in_bytes": "500"}),
+        ("2:cpu,memory:/a\n", {"cpu,memory/a/memory.limit_in_bytes": "500"}),
     ],
 )
 def test_the_memory_limit_is_the_tightest_of_the_cgroups(tmp_path, membership, limits):

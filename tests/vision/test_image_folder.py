@@ -83,7 +83,7 @@ def test_torchvisions_arguments_are_refused_with_the_cure(tmp_path):
     for arguments, options in [((len,), {}), ((), {"transform": len}), ((), {"target_transform": len})]:
         with pytest.raises(TypeError, match=r"DataLoader\(folder, transform=\("):
             bl.ImageFolder(tmp_path, *arguments, **options)
-    with pytest.raises(TypeError, match="no argument 'colour'"):
+    with pytest.raises(TypeError, match="unexpected keyword argument 'colour'"):
         bl.ImageFolder(tmp_path, colour=1)
 
 

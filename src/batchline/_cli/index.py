@@ -1,5 +1,6 @@
 """`batchline index`."""
 
+import contextlib
 import json
 import os
 import sys
@@ -13,11 +14,12 @@ from batchline._cli.output import Report, check_destination, counted, explain, r
 from batchline._cli.source import SourceSpec
 from batchline._cli.source_options import source_option
 from batchline._errors import EmptyError, Error
-from batchline._formats.compression import compression
-from batchline._formats.tar.index import count_in, make_index, stamp_of
+from batchline._formats.tar.format import Tar
 from batchline._io.atomic import new_file
+from batchline._io.file import LocalFile
 from batchline._io.locations import is_remote, local_path, redact
 from batchline._io.parallel import in_parallel
+from batchline._io.shard_list import shard_list_document
 from batchline._io.urls import Options, expand
 from batchline._types import Sample
 
@@ -66,7 +68,7 @@ def index(
         entries = [{"url": file["url"], "nsamples": file["rows"]} for file in spec["files"]]
     else:
         entries = [_entry(*pair, folder) for pair in zip(urls, _count_all(urls, storage_options), strict=True)]
-        spec = {"__kind__": "wids-shard-index-v1", "wids_version": 1, "name": name, "shardlist": entries}
+        spec = shard_list_document(name, entries)
     if not (total := sum(entry["nsamples"] for entry in entries)):
         raise EmptyError(f"there is no sample in these {noun}s")
     if any(url != redact(url) for url in urls):
@@ -104,9 +106,9 @@ def _entry(url: str, count: int, folder: str) -> dict[str, Sample]:
 
 def _count(url: str, options: Options) -> int:
     if not is_remote(url):
-        with open(url, "rb", buffering=0) as file:
-            if not compression(file.read(512)):
-                return count_in(make_index(file.fileno(), stamp_of(url), url))
+        with contextlib.closing(LocalFile(url, url)) as file:
+            if scan := Tar().scan(file):
+                return scan.spans[0].rows
     count = 0
     for sample in raw_samples(url, options):
         count = 0 if sample is None else count + 1

@@ -75,10 +75,15 @@ def _check_pair(inputs: tuple[int, ...], targets: tuple[int, ...]) -> None:
 
 
 def write_batch_file(path: str | os.PathLike[str], inputs: Batch, targets: Batch) -> None:
-    """Write one batch file, which appears whole or not at all.
+    """Write one file for `BatchFiles`. It appears whole or not at all.
 
-    `inputs` and `targets` are arrays, tensors or nested lists with equally many rows. They are stored as `float32`.
-    Wider floats are rounded; complex numbers, integers past 2**24 and floats that would become infinite are refused.
+    Values are stored as `float32`. Wider floats are rounded. Complex numbers, integers past `2**24` and floats that
+    would become infinite are refused.
+
+    Args:
+        path: A local path, such as `"data/batch_0.bin"`. Its folder is made if need be.
+        inputs: An array, a tensor or nested lists.
+        targets: The same, with as many rows as `inputs`.
     """
     path = local_only(path)
     try:

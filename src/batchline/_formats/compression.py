@@ -5,23 +5,18 @@ This drives the libraries' decompressor objects, since their file readers let da
 """
 
 import itertools
-import os
-import threading
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Protocol, TypeVar
 
 from batchline._errors import FormatError, require
+from batchline._io.no_fork import no_fork
 from batchline._native.tar import is_header
 
 PIECE = 2**18
 FREE_EXPANSION = 2**29
 GZIP_MAGIC = b"\x1f\x8b"
 _ZSTD_BITE = 2**12  # its decompressor takes no limit, and four bytes can stand for 128 KiB
-
-# A child that is forked while a download thread imports a decompressor would wait for that import for ever.
-_importing = threading.RLock()
-os.register_at_fork(before=_importing.acquire, after_in_parent=_importing.release, after_in_child=_importing.release)
 
 Piece = TypeVar("Piece", bound=bytes | bytearray | memoryview)
 
@@ -80,7 +75,7 @@ def plain_bytes(data: bytes, name: str) -> bytes:
 
 def decompress(pieces: Iterator[Piece], kind: str, name: str) -> Iterator[bytes]:
     """Reads streams that were joined end to end as one. Zeros between or after them are padding."""
-    with _importing:
+    with no_fork:
         make, errors = _decompressor(kind)
     state: _Decompressor | None = None
     offset = 0

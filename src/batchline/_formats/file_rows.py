@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from batchline._errors import checked_index
 from batchline._formats.mapped_array import changed
 from batchline._native.core import empty
 from batchline._native.rows import RowGather
@@ -60,10 +61,8 @@ class FileRows:
 
     def row(self, index: int) -> list[np.ndarray]:
         """One row of each field, in ordinary memory."""
-        if not -len(self) <= index < len(self):
-            raise IndexError(f"index {index} is out of range for {len(self)} samples")
         outs = [np.empty(shape, dtype) for shape, dtype in self._outputs]
-        if failure := self._native.gather(np.array([index % len(self)], _INDEX), outs):
+        if failure := self._native.gather(np.array([checked_index(index, len(self))], _INDEX), outs):
             raise self._error(*failure)
         return [out if out.ndim else out[()] for out in outs]
 

@@ -4,12 +4,11 @@ import errno
 import glob
 import itertools
 import os
-import re
 import warnings
 from collections.abc import Iterable
 
 from batchline._errors import EmptyError
-from batchline._io.locations import local_only
+from batchline._io.locations import local_only, natural_order
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -51,11 +50,11 @@ def _expand(path: str, suffixes: tuple[str, ...]) -> list[str]:
             raise EmptyError(f"the folder {path} has no file that ends in {', '.join(suffixes)}{hint}")
         if deeper:
             warnings.warn(f"only the files directly in {path} are taken: {advice}", stacklevel=4)
-        return [os.path.join(path, name) for name in sorted(names, key=_natural)]
+        return [os.path.join(path, name) for name in sorted(names, key=natural_order)]
     if os.path.exists(path):
         return [path]
     if matches := [match for match in glob.glob(path, recursive=True) if not os.path.isdir(match)]:
-        return sorted(matches, key=_natural)
+        return sorted(matches, key=natural_order)
     raise FileNotFoundError(errno.ENOENT, "No file has this name or fits this pattern", path)
 
 
@@ -69,8 +68,3 @@ def _first_in_subfolders(path: str, suffixes: tuple[str, ...]) -> str | None:
         if folder != path and (found := [name for name in names if _is_data(name, suffixes)]):
             return os.path.join(folder, min(found))
     return None
-
-
-def _natural(name: str) -> tuple[list[int | str], str]:
-    """Sorts part-10 after part-9."""
-    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", name))], name

@@ -14,7 +14,7 @@ from batchline._formats.table_registry import FORMATS, LIST_KIND
 from batchline._io.exchange import RequestRefused
 from batchline._io.locations import is_remote, local_path, redact
 from batchline._io.reading import open_stream
-from batchline._io.shard_list import MOST_BYTES, join_url
+from batchline._io.shard_list import join_url, read_whole_list
 from batchline._io.storage_options import Options
 from batchline._types import Sample
 
@@ -83,14 +83,11 @@ def read_list(url: str, options: Options, ours: bool = True) -> FileList | None:
     name = redact(url)
     owner = next((key for key, entry in FORMATS.items() if entry.list_name == os.path.basename(name)), None)
     with open_stream(url, options) as reader:
-        text = bytearray(reader.read(256))
-        is_ours = f'"{LIST_KIND}"'.encode() in text
+        start = reader.read(256)
+        is_ours = f'"{LIST_KIND}"'.encode() in start
         if not (ours if is_ours else owner):
             return None
-        while piece := reader.read(2**20):
-            text += piece
-            if len(text) > MOST_BYTES:
-                raise FormatError(f"{name} is over the limit of {MOST_BYTES >> 20} MiB for a list of files")
+        text = read_whole_list(reader, url, start)
     try:
         document = json.loads(text)
         if is_ours:

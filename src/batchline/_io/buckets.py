@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, TypeVar
 from batchline._errors import require
 from batchline._io import storage_options
 from batchline._io.exchange import ObjectRequest, ReplyHead, RequestRefused, status_error
-from batchline._io.fork_safe_client import no_fork
 from batchline._io.locations import redact, scheme, signature, split_bucket
+from batchline._io.no_fork import no_fork
 from batchline._io.storage_options import Options, PortableProvider, Settings
 
 if TYPE_CHECKING:

@@ -10,6 +10,8 @@ import os
 import threading
 from collections.abc import Iterator
 
+import batchline._io.no_fork  # noqa: F401  # its hook must be older than the gate's
+
 
 class ForkGate:
     """No thread gets inside while anyone is waiting for those inside to leave.

@@ -12,7 +12,6 @@ import pickle
 import signal
 import subprocess
 import sys
-import threading
 from collections.abc import Callable, Generator
 from typing import ParamSpec, TypeVar
 
@@ -25,10 +24,6 @@ _idle: list["subprocess.Popen[bytes]"] = []
 _inherited: list["subprocess.Popen[bytes]"] = []
 # If this module is first imported in a worker, there is no telling what the parent did with obstore.
 _runtime_may_be_dead = "obstore" in sys.modules and multiprocessing.parent_process() is not None
-
-# A fork waits for this lock. Hold it for a step that a child must not inherit half done, such as an import.
-no_fork = threading.RLock()
-os.register_at_fork(before=no_fork.acquire, after_in_parent=no_fork.release, after_in_child=no_fork.release)
 
 
 def run(

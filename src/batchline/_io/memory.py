@@ -1,10 +1,11 @@
 """Whether something fits in this machine's memory."""
 
-import contextlib
 import math
 import os
 import re
 from pathlib import Path
+
+from batchline._io.cgroups import CGROUPS, MEMBERSHIP, cgroup_folders, read_or_empty
 
 _ALWAYS_FITS = 2**26
 
@@ -19,22 +20,12 @@ def check_fits(size: int, name: str, advice: str, held: int = 0) -> None:
 
 
 def _unused() -> float:
-    try:
-        sizes = re.findall(r"(?m)^(?:MemAvailable|SwapFree): +(\d+) kB", Path("/proc/meminfo").read_text())
-    except OSError:
-        sizes = []
+    sizes = re.findall(r"(?m)^(?:MemAvailable|SwapFree): +(\d+) kB", read_or_empty(Path("/proc/meminfo")))
     return 1024 * sum(map(int, sizes)) or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
-def cgroup_limit(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
+def cgroup_limit(root: Path = CGROUPS, membership: Path = MEMBERSHIP) -> float:
     """The tightest limit on this process's cgroups and their ancestors, in bytes."""
-    least = math.inf
-    with contextlib.suppress(OSError):
-        for _, controllers, path in (line.split(":", 2) for line in membership.read_text().splitlines()):
-            if controllers in ("", "memory"):
-                group = Path(path.lstrip("/"))
-                for ancestor in (group, *group.parents):
-                    name = "memory.limit_in_bytes" if controllers else "memory.max"
-                    with contextlib.suppress(OSError, ValueError):
-                        least = min(least, int((root / controllers / ancestor / name).read_text()))
-    return least
+    folders, names = cgroup_folders("memory", root, membership), ("memory.max", "memory.limit_in_bytes")
+    limits = (read_or_empty(folder / name).strip() for folder in folders for name in names)
+    return min((int(limit) for limit in limits if limit.isdecimal()), default=math.inf)

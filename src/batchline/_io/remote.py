@@ -21,8 +21,8 @@ from batchline._io.exchange import (
     ReplyHead,
 )
 from batchline._io.folders import hashed
-from batchline._io.fork_safe_client import no_fork
 from batchline._io.locations import is_hub, is_web, redact, split_bucket, split_hub
+from batchline._io.no_fork import no_fork
 from batchline._io.retries import Retries
 from batchline._io.storage_options import Options, client_options, hub_endpoint, portable
 

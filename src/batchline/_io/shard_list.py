@@ -4,7 +4,8 @@ import json
 import os
 import posixpath
 import re
-from typing import TypeGuard
+from collections.abc import Mapping, Sequence
+from typing import BinaryIO, TypeGuard
 
 from batchline._errors import FormatError
 from batchline._io.exchange import RequestRefused
@@ -12,7 +13,7 @@ from batchline._io.locations import is_pipe, is_remote, is_web, local_path, reda
 from batchline._io.reading import open_stream
 from batchline._io.storage_options import Options
 
-MOST_BYTES = 2**29
+_MOST_BYTES = 2**29
 _IMG2DATASET_NAME = re.compile(r"(?:^|/)\d+\.tar$")
 
 
@@ -22,6 +23,10 @@ def read_shard_list(url: str, options: Options) -> list[tuple[str, int]]:
     if not shards:
         raise FormatError(f"the shard list {redact(url)} names no shard")
     return shards
+
+
+def shard_list_document(name: str, shards: Sequence[Mapping[str, object]]) -> dict[str, object]:
+    return {"__kind__": "wids-shard-index-v1", "wids_version": 1, "name": name, "shardlist": shards}
 
 
 def stats_url(shard: str) -> str | None:
@@ -41,13 +46,19 @@ def read_stats(shard: str, options: Options) -> int | None:
     return count if _is_count(count := stats.get("successes")) else None
 
 
+def read_whole_list(reader: BinaryIO, url: str, start: bytes = b"") -> bytearray:
+    """`start` is what has been read of it already."""
+    text = bytearray(start)
+    while piece := reader.read(2**20):
+        text += piece
+        if len(text) > _MOST_BYTES:
+            raise FormatError(f"{redact(url)} is over the limit of {_MOST_BYTES >> 20} MiB for a list of files")
+    return text
+
+
 def _load(url: str, options: Options) -> dict[str, object]:
-    text = bytearray()
     with open_stream(url, options) as reader:
-        while piece := reader.read(2**20):
-            text += piece
-            if len(text) > MOST_BYTES:
-                raise FormatError(f"{redact(url)} is over the limit of {MOST_BYTES >> 20} MiB for a shard list")
+        text = read_whole_list(reader, url)
     try:
         found = json.loads(text)
     except (ValueError, RecursionError) as error:

@@ -21,8 +21,8 @@ from urllib.parse import unquote_to_bytes, urljoin, urlsplit
 
 from batchline._errors import require
 from batchline._io.exchange import ObjectReply, ObjectRequest, Pieces, ReplyHead, RequestRefused, status_error
-from batchline._io.fork_safe_client import no_fork
 from batchline._io.locations import is_web, redact, scheme
+from batchline._io.no_fork import no_fork
 from batchline._io.storage_options import Settings, is_on, seconds, section
 
 if TYPE_CHECKING:

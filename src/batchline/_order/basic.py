@@ -19,7 +19,11 @@ def _length(n: int | Sized) -> int:
 
 
 class SequentialSampler(SamplerHooks):
-    """0 … n-1."""
+    """The indices 0 … n-1, in order.
+
+    Args:
+        n: A length, or a dataset to measure.
+    """
 
     def __init__(self, n: int | Sized) -> None:
         self.n = self._made_for = _length(n)
@@ -35,9 +39,12 @@ class SequentialSampler(SamplerHooks):
 
 
 class RandomSampler(SamplerHooks):
-    """A permutation of 0 … n-1 that is computed, not stored; with `replacement`, independent draws.
+    """A new permutation of 0 … n-1 in each epoch. It is computed on demand, so it takes no memory.
 
-    `num_samples` sets the epoch's length. Past `n`, one fresh permutation follows another.
+    Args:
+        n: A length, or a dataset to measure.
+        replacement: Draw each index independently, so that some repeat and some are missed.
+        num_samples: The epoch's length: by default `n`. Past `n`, one new permutation follows another.
     """
 
     def __init__(self, n: int | Sized, replacement: bool = False, num_samples: int | None = None) -> None:

@@ -20,11 +20,17 @@ _BAND_WIDTH = 1 / 64
 
 
 class BucketSampler(SamplerHooks):
-    """A batch sampler that puts similar `lengths` together, so that little goes to padding.
+    """A batch sampler that puts samples of similar length together, so that batches need little padding.
 
-    A batch has at most `batch_size` samples, and its size times its longest length is at most `max_tokens`; give one
-    or both. Batches come in random order, in runs of `run` batches of similar length: with the world size as `run`,
-    the ranks get like work in every step. Every epoch has the same number of batches, with other members.
+    Pass it as `batch_sampler`. Batches come in random order. Every epoch has the same number of them, with other
+    members. Give `batch_size`, `max_tokens` or both.
+
+    Args:
+        lengths: Each sample's length, which may be a float. Lengths within 1/64 of one another count as equal.
+        batch_size: The most samples in a batch.
+        max_tokens: The most that a batch's size times its longest length may be. A longer sample is an error.
+        run: How many batches of similar length come in a row. With the world size, all ranks get about the same work
+            in every step. When you resume, the saved state's value is used.
     """
 
     def __init__(

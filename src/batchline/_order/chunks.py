@@ -1,9 +1,5 @@
 """The shuffle over chunks that are decoded, whose number of lanes follows from their size. It is a stored order."""
 
-import copy
-from collections.abc import Mapping
-from typing import Self
-
 import numpy as np
 
 from batchline._order.shard import ShardSampler
@@ -20,16 +16,19 @@ def chunk_lanes(chunks: int, chunk_bytes: int, world_size: int) -> int:
 
 
 class ChunkSampler(ShardSampler):
-    """`order` has the samples' indices chunk by chunk, if they are not in that order already."""
+    """`order` has the samples' indices chunk by chunk, if they are not in that order already, as in a `Subset`.
+
+    `chunk_bytes` is 0 for shards, which are not decoded.
+    """
 
     def __init__(self, counts: Indices, order: Indices | None, chunk_bytes: int) -> None:
         self._order, self._chunks, self._chunk_bytes = order, int(np.count_nonzero(counts)), chunk_bytes
-        super().__init__(counts, chunk_lanes(self._chunks, chunk_bytes, 1))
+        super().__init__(counts)
 
-    def _adapt(self, world_size: int, saved: Mapping[str, object] | None) -> Self:
-        sampler = copy.copy(self)
-        sampler._asked_lanes = chunk_lanes(self._chunks, self._chunk_bytes, world_size)
-        return ShardSampler._adapt(sampler, world_size, saved)
+    def _default_lanes(self, world_size: int) -> int:
+        if not self._chunk_bytes:
+            return super()._default_lanes(world_size)
+        return chunk_lanes(self._chunks, self._chunk_bytes, world_size)
 
     def _indices(self, shards: Indices, offsets: Indices, seed: int) -> Indices:
         indices = super()._indices(shards, offsets, seed)

@@ -34,9 +34,12 @@ class _Scores:
 
 
 class ImportanceSampler(SamplerHooks):
-    """Draws index i, with replacement, in proportion to `exp(scores[i] / temperature)`.
+    """Draws index i, with replacement, in proportion to `exp(scores[i] / temperature)`. Scores can change in training.
 
-    A score of `-inf` is never drawn. An epoch has `num_samples` draws: by default one for each score.
+    Args:
+        scores: A number for each sample, such as its loss. A score of `-inf` is never drawn.
+        num_samples: The epoch's length: by default the number of scores.
+        temperature: A higher one makes the draws more even.
     """
 
     def __init__(self, scores: ArrayLike, num_samples: int | None = None, temperature: float = 1.0) -> None:
@@ -72,12 +75,13 @@ class ImportanceSampler(SamplerHooks):
         return {"kind": "importance", "n": len(self._latest.values), "temperature": self._temperature}
 
     def set_epoch(self, epoch: int) -> None:
+        """Record the current epoch. The loader calls this."""
         self._epoch = integer("epoch", epoch)
 
     def update(self, indices: ArrayLike, scores: ArrayLike) -> None:
-        """Give samples new scores, from the next epoch on. Every rank must make the same calls.
+        """Give the samples at `indices` new `scores`, from the next epoch on. Every rank must make the same calls.
 
-        Of an index that comes twice, the later score counts.
+        If an index comes twice, its later score counts.
         """
         indices, scores = integers("indices", indices, len(self._latest.values)), _checked(scores)
         if len(indices) != len(scores):
@@ -97,12 +101,14 @@ class ImportanceSampler(SamplerHooks):
         self._earlier, self._latest, self._updated_in = earlier, _Scores(values, self._temperature), self._epoch
 
     def state_dict(self) -> StateDict:
+        """The scores, as a JSON value. The loader's own state includes it."""
         state = {"epoch": self._epoch, "updated_in": self._updated_in, "scores": self._latest.text}
         if self._in_force() is not self._latest:
             state["earlier_scores"] = self._earlier.text
         return state
 
     def load_state_dict(self, state: StateDict) -> None:
+        """Restore what `state_dict()` gave. The loader calls this when it loads its own state."""
         try:
             epoch, updated_in = (integer(name, state[name], -1) for name in ("epoch", "updated_in"))
             latest = self._decode(state["scores"])

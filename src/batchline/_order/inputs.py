@@ -72,11 +72,11 @@ def amounts(name: str, values: ArrayLike) -> NDArray[np.float64]:
     return array
 
 
-def weights_of(values: ArrayLike) -> NDArray[np.float64]:
+def weights_of(name: str, values: ArrayLike) -> NDArray[np.float64]:
     """Amounts of which at least one is positive."""
-    weights = amounts("weights", values)
+    weights = amounts(name, values)
     if not weights.any():
-        raise ValueError(f"all {len(weights)} weights are zero: at least one must be positive")
+        raise ValueError(f"all {len(weights)} {name} are zero: at least one must be positive")
     return weights
 
 

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from batchline._errors import StateError, integer
 from batchline._native.core import mix
 from batchline._order.basic import MOST_POSITIONS
-from batchline._order.inputs import amounts, digest, integers, refuse, starts_of
+from batchline._order.inputs import digest, integers, refuse, starts_of, weights_of
 from batchline._order.parts import Recent, Turns, key_for, shuffle_within
 from batchline._order.protocol import Fingerprint, Sampler, SamplerHooks
 from batchline._order.shard import ShardSampler
@@ -31,9 +31,7 @@ class Concatenation(Protocol):
 
 class _MixStage:
     def __init__(self, name: str, given: ArrayLike, sizes: Indices) -> None:
-        weights = amounts(name, given)
-        if not weights.any():
-            raise ValueError(f"all {len(weights)} {name} are zero: at least one must be positive")
+        weights = weights_of(name, given)
         if len(sizes) != len(weights):
             raise ValueError(f"there are {len(sizes)} sizes but {len(weights)} {name}: each part needs one of each")
         refuse(name, weights, (sizes == 0) & (weights > 0), "be zero for an empty part")
@@ -44,13 +42,16 @@ class _MixStage:
 
 
 class MixSampler(SamplerHooks):
-    """Takes from the parts of a `Concat`, each in proportion to its weight.
+    """Draws from the parts of a `Concat`, each in proportion to its weight.
 
-    `sizes` is the `Concat`, whose parts are then shuffled as `shuffle=True` would shuffle them, or only their lengths.
-    `weights` has one for each part, or is a dict of such lists by the position at which each takes over.
+    Any run of consecutive samples has the parts in these proportions. Within an epoch a part is used up before it
+    repeats, in a new order each time.
 
-    Every stretch of positions has the parts at their shares. Within an epoch a part is used up before it repeats, in
-    a new order each time. An epoch has `num_samples` positions: by default the sum of the sizes.
+    Args:
+        sizes: The `Concat`, whose parts are then shuffled as `shuffle=True` would shuffle each; or only their lengths.
+        weights: A number for each part. To change the mixture in stages, give a dict from the position at which each
+            stage starts to its weights, such as `{0: [0.7, 0.3], 1_000_000: [0.2, 0.8]}`.
+        num_samples: The epoch's length: by default the sum of the sizes.
     """
 
     def __init__(
@@ -89,7 +90,7 @@ class MixSampler(SamplerHooks):
         return self._offsets[parts] + members
 
     def fingerprint(self) -> StateDict:
-        """Of the first stage. A loader's state adds the others as they begin."""
+        """What tells this order from others. It covers the first stage; a state adds the rest as they begin."""
         sizes, weights = digest(self._sizes), self._stages[0].digest
         found: StateDict = {"kind": "mix", "n": int(self._offsets[-1]), "sizes": sizes, "weights": weights}
         if self._chunked:

@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 
 from batchline._errors import integer
 from batchline._native import core, sampling
-from batchline._order.inputs import starts_of
 from batchline._types import Indices
 
 T = TypeVar("T")
@@ -97,14 +96,3 @@ class Turns:
         leaves = np.flatnonzero(self._shares)
         leaves = leaves[shuffled(len(leaves), key_for(seed, b"leaves"))]
         return leaves, np.concatenate([[0], np.cumsum(self._shares[leaves])])
-
-
-class Blend:
-    """Groups that lie end to end, taken in turns, each in a shuffled order of its own."""
-
-    def __init__(self, sizes: Indices, shares: Indices) -> None:
-        self._sizes, self._starts, self._turns = sizes, starts_of("sizes", sizes), Turns(shares)
-
-    def at(self, positions: Indices, seed: int) -> Indices:
-        groups, turns = self._turns.at(positions, seed)
-        return self._starts[groups] + shuffle_within(groups, turns, self._sizes[groups], key_for(seed, b"members"))

@@ -1,12 +1,4 @@
-"""What a sampler is.
-
-Besides its two methods a sampler may have these:
-
-- `fingerprint()`: a small JSON value that tells this order from others. It goes into the state.
-- `set_epoch(e)`: called as each pass begins. It is also called for another epoch, and then set back, when the loader
-  looks ahead or rebuilds a batch, so it must do no more than record `e`.
-- `state_dict()` and `load_state_dict(s)`: saved with the loader's state, under "extra".
-"""
+"""What a sampler is."""
 
 from collections.abc import Mapping, Sequence
 from typing import Protocol, Self, TypeAlias, runtime_checkable
@@ -18,7 +10,16 @@ Fingerprint: TypeAlias = Mapping[str, object]
 
 @runtime_checkable
 class Sampler(Protocol):
-    """An epoch's order as a pure function, which is why every sampler splits over ranks and resumes."""
+    """The protocol for a sampler of your own: `__len__`, and `indices_at`, which must depend only on its arguments.
+
+    Because the order is a pure function, the loader can split it over ranks and resume it anywhere. A sampler may also
+    have these methods:
+
+    - `fingerprint()` gives a small JSON value that tells this order from others. It goes into the loader's state.
+    - `set_epoch(e)` is called as each epoch begins. It is also called for another epoch, and then set back, when the
+      loader looks ahead or rebuilds a batch, so it must do no more than record `e`.
+    - `state_dict()` and `load_state_dict(s)` keep the sampler's own state within the loader's.
+    """
 
     def __len__(self) -> int:
         """The positions in an epoch."""

@@ -22,17 +22,17 @@ class _Line(NamedTuple):
     starts: Indices
 
 
-def default_lanes(world_size: int) -> int:
-    """The smallest multiple of the world size that is at least 16, and at least 4 for each rank."""
-    return world_size * max(4, -(-16 // world_size))
-
-
 class ShardSampler(SamplerHooks):
-    """A permutation of samples that lie in shards of `counts` samples each.
+    """A shuffle for samples that lie in shards, which keeps only a few shards open at a time.
 
-    The shuffled shards are laid end to end and cut into `lanes` equal lanes, each shard is shuffled within, and
-    position p comes from lane p mod `lanes`. So only `lanes` shards are open at once, and when the world size divides
-    `lanes`, each rank reads only its own lanes. `None` lets the loader choose by the world size.
+    The shuffled shards are laid end to end and cut into equal parts, called lanes. The sampler takes a sample from
+    each lane in turn, and shuffles each shard within. So one shard for each lane is open at a time, and when the
+    world size divides `lanes`, each rank reads only its own lanes.
+
+    Args:
+        counts: The number of samples in each shard, such as `shards.counts`. They may differ, and may be 0.
+        lanes: More lanes mix better and need more cache. By default the loader chooses by the world size. When you
+            resume, the saved state's value is used.
     """
 
     def __init__(self, counts: ArrayLike, lanes: int | None = None) -> None:
@@ -40,7 +40,7 @@ class ShardSampler(SamplerHooks):
         self._starts = starts_of("counts", self._counts)
         self._digest, self._made_for = digest(self._counts), int(self._starts[-1])
         self._asked_lanes = None if lanes is None else integer("lanes", lanes, 1, MOST_POSITIONS)
-        self._lanes = self._asked_lanes or default_lanes(1)
+        self._lanes = self._asked_lanes or self._default_lanes(1)
         self._lines = Recent[_Line]()
 
     @property
@@ -61,11 +61,15 @@ class ShardSampler(SamplerHooks):
         shards = len(self._counts)
         return {"kind": "shard", "n": len(self), "shards": shards, "counts": self._digest, "lanes": self._lanes}
 
+    def _default_lanes(self, world_size: int) -> int:
+        """The smallest multiple of the world size that is at least 16, and at least 4 for each rank."""
+        return world_size * max(4, -(-16 // world_size))
+
     def _adapt(self, world_size: int, saved: Fingerprint | None) -> Self:
         """This sampler with the lanes of a loaded state, else those asked for, else those that suit the ranks."""
         lanes = saved.get("lanes") if saved and saved.get("kind") == "shard" else None
         if type(lanes) is not int or not 0 < lanes <= MOST_POSITIONS:  # the loader reports a state that does not fit
-            lanes = self._asked_lanes or default_lanes(world_size)
+            lanes = self._asked_lanes or self._default_lanes(world_size)
         if lanes == self._lanes:
             return self
         adapted = copy.copy(self)
@@ -115,14 +119,3 @@ class ShardSampler(SamplerHooks):
 
     def _indices(self, shards: Indices, offsets: Indices, seed: int) -> Indices:
         return self._starts[shards] + shuffle_within(shards, offsets, self._counts[shards], key_for(seed, b"members"))
-
-
-class RegroupedSampler(ShardSampler):
-    """For samples that are not in the order of their shards, as in a `Subset`. `order` has them shard by shard."""
-
-    def __init__(self, counts: Indices, order: Indices) -> None:
-        super().__init__(counts)
-        self._order = order
-
-    def _indices(self, shards: Indices, offsets: Indices, seed: int) -> Indices:
-        return self._order[super()._indices(shards, offsets, seed)]

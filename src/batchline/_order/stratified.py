@@ -6,17 +6,19 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from batchline._errors import choice
-from batchline._order.inputs import digest, integers, refuse, vector
-from batchline._order.parts import Blend, members_by_group
+from batchline._order.inputs import digest, integers, refuse, starts_of, vector
+from batchline._order.parts import Turns, key_for, members_by_group, shuffle_within
 from batchline._order.protocol import Fingerprint, SamplerHooks
 from batchline._types import Indices, Sample
 
 
 class StratifiedSampler(SamplerHooks):
-    """A permutation in which every stretch, and so every batch, has the classes' overall shares.
+    """A shuffle in which every batch has the classes in the proportions of the whole dataset.
 
-    `labels` has a class for each sample: numbers, strings or any hashable values. With `balance` the classes get equal
-    shares of an epoch of the same length: a small class is used up before it repeats, and a large one is sampled.
+    Args:
+        labels: Each sample's class: numbers, strings or any hashable values. NaN and pandas' `NA` are errors.
+        balance: Give all classes equal shares of an epoch of the same length. A small class is then used up before
+            it repeats, and only part of a large one is seen.
     """
 
     def __init__(self, labels: ArrayLike | Iterable[Hashable], balance: bool = False) -> None:
@@ -26,7 +28,8 @@ class StratifiedSampler(SamplerHooks):
             raise ValueError("labels must not be empty")
         self._digest, self._made_for = digest(classes), len(classes)
         self._members, sizes = members_by_group(classes, int(classes.max()) + 1)
-        self._blend = Blend(sizes, np.ones_like(sizes) if balance else sizes)
+        self._sizes, self._starts = sizes, starts_of("sizes", sizes)
+        self._turns = Turns(np.ones_like(sizes) if balance else sizes)
 
     @property
     def balance(self) -> bool:
@@ -36,7 +39,9 @@ class StratifiedSampler(SamplerHooks):
         return len(self._members)
 
     def indices_at(self, positions: Indices, seed: int) -> Indices:
-        return self._members[self._blend.at(integers("positions", positions, len(self)), seed)]
+        classes, turns = self._turns.at(integers("positions", positions, len(self)), seed)
+        offsets = shuffle_within(classes, turns, self._sizes[classes], key_for(seed, b"members"))
+        return self._members[self._starts[classes] + offsets]
 
     def fingerprint(self) -> Fingerprint:
         return {"kind": "stratified", "n": len(self), "labels": self._digest, "balance": self._balance}

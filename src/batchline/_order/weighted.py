@@ -13,14 +13,17 @@ from batchline._types import Indices
 
 
 class WeightedRandomSampler(SamplerHooks):
-    """Draws index i in proportion to `weights[i]`. A weight of zero is never drawn.
+    """Draws index i in proportion to `weights[i]`.
 
-    An epoch has `num_samples` draws: by default one for each weight, or without `replacement` one for each positive
-    weight. Without `replacement`, each draw is in proportion among the indices that are left.
+    Args:
+        weights: A finite number for each sample, not negative and not all zero. A weight of zero is never drawn.
+        num_samples: The epoch's length: by default the number of weights, or without `replacement` of positive ones.
+        replacement: With `False`, each draw is among the indices that are left. Every rank then sorts all weights
+            when an epoch begins or resumes.
     """
 
     def __init__(self, weights: ArrayLike, num_samples: int | None = None, replacement: bool = True) -> None:
-        self._weights = weights_of(weights)
+        self._weights = weights_of("weights", weights)
         relative = self._weights / self._weights.max()
         self._digest, self._made_for = digest(relative), len(relative)
         self._draws = Proportional(relative) if choice("replacement", replacement, True, False) else None

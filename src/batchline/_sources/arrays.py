@@ -33,11 +33,16 @@ _IN_MEMORY = ("pandas", "polars", "pyarrow", "jax", "jaxlib", "xarray")
 
 
 class Arrays(BuiltinDataset):
-    """A sample is a row of each array: a tuple, a dict if they are named, or the bare row of a single one.
+    """A dataset of the rows of one or more arrays of equal length.
 
-    Each is a NumPy array or memory map, a tensor, a CSR matrix (whose rows come dense), or the path of a `.npy` file.
-    It may be the path or URL of an array in an HDF5 file or a Zarr store, such as `"signals.h5/iq"`, which is read
-    chunk by chunk. Anything else with a length and rows, such as a list or an open HDF5 dataset, is read row by row.
+    A sample has a row of each array: a tuple, a dict if the arrays are named, or just the row if there is only one.
+
+    Args:
+        *arrays: Each is a NumPy array or memory map, a tensor, a CSR matrix (whose rows come out dense), or the path
+            of a `.npy` file. It may also be the path or URL of an array in an HDF5 file or a Zarr store, such as
+            `"signals.h5/iq"`, which is read chunk by chunk. Anything else with a length and rows, such as a list or
+            an open HDF5 dataset, is read row by row.
+        **named: The same, by name. Give all arrays by position or all by name.
     """
 
     def __init__(self, /, *arrays: Column, **named: Column) -> None:

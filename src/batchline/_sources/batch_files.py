@@ -1,7 +1,6 @@
 """A folder of numbered batch files as a dataset."""
 
 import itertools
-import operator
 import os
 import re
 import warnings
@@ -10,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from batchline._errors import EmptyError, FormatError, choice
+from batchline._errors import EmptyError, FormatError, checked_index, choice
 from batchline._formats.batch_file import read_layout
 from batchline._formats.file_rows import FileRows, RowField
 from batchline._io.locations import local_only
@@ -20,10 +19,13 @@ _NAME = re.compile(r"batch_([0-9]+)\.bin")
 
 
 class BatchFiles(BuiltinDataset):
-    """The files `batch_<number>.bin` of a folder, in numeric order.
+    """A dataset of the files `batch_<number>.bin` in a folder, in numeric order, as `write_batch_file` writes them.
 
-    A sample is one row, `(input, target)`, so a loader can use any batch size. With `whole`, it is one file's
-    `(inputs, targets)`. Opening reads and checks the headers only.
+    A sample is one row, `(input, target)`, so a loader can use any batch size. Opening reads only the files' headers.
+
+    Args:
+        folder: A local folder.
+        whole: Make a sample one whole file, `(inputs, targets)`.
     """
 
     def __init__(self, folder: str | os.PathLike[str], whole: bool = False) -> None:
@@ -49,12 +51,9 @@ class BatchFiles(BuiltinDataset):
         return len(self._paths) if self._whole else len(self._rows)
 
     def __getitem__(self, index: int) -> tuple[np.ndarray, ...]:
-        index = operator.index(index)
         if not self._whole:
             return tuple(self._rows.row(index))
-        if not -len(self) <= index < len(self):
-            raise IndexError(f"index {index} is out of range for {len(self)} files")
-        file = index % len(self)
+        file = checked_index(index, len(self))
         return self._gather(np.arange(self._rows.starts[file], self._rows.starts[file + 1]))
 
     @property

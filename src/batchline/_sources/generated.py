@@ -1,7 +1,6 @@
 """Samples that are made up on demand."""
 
 import inspect
-import operator
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -10,7 +9,7 @@ from functools import partial
 
 from batchline._context.running import epoch, keyed, running
 from batchline._context.seeding import kept_globals, seed_globals
-from batchline._errors import EmptyError, choice, integer
+from batchline._errors import EmptyError, checked_index, choice, integer
 from batchline._native.core import mix, permute
 from batchline._types import Sample
 
@@ -30,12 +29,18 @@ os.register_at_fork(after_in_child=_unlock_in_child)
 
 
 class Generated:
-    """`length` samples an epoch from a function, or from an endless dataset that has a `seed(n)` method.
+    """A dataset of samples that are made on demand, and come out the same in every run.
 
-    Before each item, `batchline.rng()`, the global generators of `random`, NumPy and PyTorch, and `make.seed(n)` are
-    seeded from `seed`, the item's index and, with `vary`, the epoch. So an item does not depend on which worker makes
-    it or on what was made before, as long as `make` keeps no other state.
-    Worker threads leave the global generators alone.
+    Before each sample, `batchline.rng()`, the global generators of `random`, NumPy and PyTorch, and `make.seed(n)` are
+    seeded for that sample. So it does not depend on the worker or on earlier samples, as long as `make` keeps no
+    other state. With `backend="threads"` the global generators are not seeded, and a dataset with `seed(n)` makes one
+    batch at a time.
+
+    Args:
+        make: A function that takes no arguments and returns a sample, or an endless dataset with a `seed(n)` method.
+        length: The number of samples in an epoch.
+        seed: Decides the samples, together with their indices.
+        vary: Make new samples in each epoch. `False` suits a validation set.
     """
 
     def __init__(
@@ -72,10 +77,7 @@ class Generated:
             return [self._item(index, True) for index in indices]
 
     def _item(self, index: int, with_globals: bool) -> Sample:
-        i = operator.index(index)
-        if not -self._length <= i < self._length:
-            raise IndexError(f"index {i} is out of range for {self._length} items")
-        i %= self._length
+        i = checked_index(index, self._length)
         pass_number = epoch() if self._vary else 0
         key = mix(self._seed, _ITEM, pass_number, i)
         with keyed(key, pass_number):

@@ -21,12 +21,6 @@ from batchline._types import Sample
 _CLASS_BOOKKEEPING = ("__dict__", "__weakref__", "__slotnames__", "_abc_impl", "__firstlineno__")
 
 
-class _Hasher:
-    def __init__(self) -> None:
-        self.hash = hashlib.blake2b(digest_size=16)
-        self.write = self.hash.update
-
-
 class _DescribingPickler(pickle.Pickler):
     """Its output is only hashed. Pickle names a function; this has the code, and all that the code refers to."""
 
@@ -87,13 +81,14 @@ def _source_of(module: types.ModuleType) -> bytes:
 
 def digest(value: object, shared: bool = True) -> str | None:
     """`None` if the value cannot be pickled. Without `shared`, which objects are the same one does not count."""
-    pickler = _DescribingPickler(hasher := _Hasher(), 4)
+    hasher = hashlib.blake2b(digest_size=16)
+    pickler = _DescribingPickler(types.SimpleNamespace(write=hasher.update), 4)
     pickler.fast = not shared
     try:
         pickler.dump(value)
     except Exception:
         return None
-    return hasher.hash.hexdigest()
+    return hasher.hexdigest()
 
 
 def stored_identity(dataset: Sample) -> str | None:

@@ -1,10 +1,11 @@
 """Images in a folder, with their classes and their masks."""
 
+import functools
 import os
 import warnings
 from array import array
-from collections.abc import Iterator
-from typing import Never
+from collections.abc import Callable, Iterator
+from typing import ParamSpec
 
 import numpy as np
 
@@ -17,29 +18,48 @@ from batchline._types import Sample
 # torchvision's list. A longer one would number the samples differently.
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
 _MASK_SUFFIXES = (*IMAGE_SUFFIXES, ".gif")
+_CURES = {
+    "transform": "give it to the loader, as in DataLoader(folder, transform=(transform, None))",
+    "target_transform": "give it to the loader, as in DataLoader(folder, transform=(None, target_transform))",
+    "loader": "samples hold a file's bytes, so decode them in DataLoader(folder, transform=(decode, None))",
+}
+
+P = ParamSpec("P")
+
+
+def _explaining_torchvisions_arguments(constructor: Callable[P, None]) -> Callable[P, None]:
+    @functools.wraps(constructor)
+    def checked(*arguments: P.args, **options: P.kwargs) -> None:
+        for name in ["transform"] if len(arguments) > 2 else options:
+            if name in _CURES:
+                raise TypeError(f"ImageFolder takes no argument {name!r}: {_CURES[name]}")
+        constructor(*arguments, **options)
+
+    return checked
 
 
 class ImageFolder(BuiltinDataset):
-    """The images under `root`, which has a folder for each class. A sample is (encoded bytes, class number).
+    """A dataset of the image files under a folder. A sample is `(encoded bytes, class number)`.
 
-    `classes` lists the folders' names and `targets` holds every sample's class number. Both are in torchvision's order.
-    With `classes=False` the folders mean nothing, and a sample has no class number. `masks` is a folder laid out like
-    `root`, whose files pair with the images by name: the mask's bytes then follow the image's. Files and folders whose
-    names start with a dot are passed over.
+    Give the transform that decodes the bytes to the loader. Files and folders whose names start with a dot are ignored.
+
+    Args:
+        root: A local folder with a subfolder for each class.
+        masks: A folder laid out like `root`, whose files pair with the images by name. A sample then has the mask's
+            bytes after the image's.
+        classes: `False` takes all images under `root`, and leaves the class number out of a sample.
+
+    Attributes:
+        classes: The subfolders' names, in torchvision's order.
+        targets: Every sample's class number, as an array.
     """
 
     _masks: Packed | None = None  # each sample's mask, or "" where it has none
 
+    @_explaining_torchvisions_arguments
     def __init__(
-        self,
-        root: str | os.PathLike[str],
-        *refused: Never,
-        masks: str | os.PathLike[str] | None = None,
-        classes: bool = True,
-        **refused_options: Never,
+        self, root: str | os.PathLike[str], *, masks: str | os.PathLike[str] | None = None, classes: bool = True
     ) -> None:
-        if refused or refused_options:
-            raise _refusal(next(iter(refused_options), "transform"))
         self._root = os.path.abspath(local_only(root))
         self._mask_root = "" if masks is None else os.path.abspath(local_only(masks))
         if self._mask_root == self._root:
@@ -60,7 +80,7 @@ class ImageFolder(BuiltinDataset):
         counts = np.bincount(targets, minlength=len(self.classes))
         if classes and (unused := [name for name, count in zip(self.classes, counts, strict=True) if not count]):
             message = f"these folders in {self._root} hold no image, but count as classes: {_some(unused)}"
-            warnings.warn(message, stacklevel=2)
+            warnings.warn(message, stacklevel=3)
         if masks is not None:
             self._pair(targets)
         self.targets = np.array(targets if classes else (), np.int64)
@@ -87,7 +107,7 @@ class ImageFolder(BuiltinDataset):
         spare = sorted(set(masks.values()).difference(found))
         if unpaired := [path for path, mask in zip(self._paths, found, strict=True) if not mask] + spare:
             message = f"these files have no mask or no image, and are errors when they are read: {_some(unpaired)}"
-            warnings.warn(message, stacklevel=3)
+            warnings.warn(message, stacklevel=4)
         for path in spare if self.classes else ():
             if (name := path.partition(os.sep)[0]) not in self.classes:
                 raise FormatError(f"the mask {os.path.join(self._mask_root, path)} is in no class's folder")
@@ -131,16 +151,6 @@ def _stem(path: str) -> str:
 
 def _some(names: list[str]) -> str:
     return ", ".join(map(repr, names[:5])) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
-
-
-def _refusal(name: str) -> TypeError:
-    """For the arguments of torchvision's `ImageFolder`."""
-    cures = {
-        "transform": "give it to the loader, as in DataLoader(folder, transform=(transform, None))",
-        "target_transform": "give it to the loader, as in DataLoader(folder, transform=(None, target_transform))",
-        "loader": "samples hold a file's bytes, so decode them in DataLoader(folder, transform=(decode, None))",
-    }
-    return TypeError(f"ImageFolder takes no argument {name!r}" + (f": {cures[name]}" if name in cures else ""))
 
 
 def _visible(folder: str) -> list[os.DirEntry[str]]:

@@ -119,9 +119,5 @@ def shuffler(layout: ChunkLayout | None, length: int, saved: Mapping[str, object
     if layout is None or not layout.chunked or not (kind == "shard" or (layout.cached and kind != "random")):
         return RandomSampler(length)
     from batchline._order.chunks import ChunkSampler  # which other datasets need not import
-    from batchline._order.shard import RegroupedSampler, ShardSampler
 
-    counts, order = layout.groups()
-    if layout.chunk_bytes:
-        return ChunkSampler(counts, order, layout.chunk_bytes)
-    return ShardSampler(counts) if order is None else RegroupedSampler(counts, order)
+    return ChunkSampler(*layout.groups(), layout.chunk_bytes)

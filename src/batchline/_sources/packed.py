@@ -1,7 +1,6 @@
 """A list that forked workers can read without copying it."""
 
 import io
-import operator
 import pickle
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from batchline._collate.tensors import is_plain_tensor
 from batchline._collate.tree import is_tensor
+from batchline._errors import checked_index
 from batchline._sources.dataset import BuiltinDataset
 from batchline._types import Sample
 
@@ -18,11 +18,14 @@ _TEXT, _BYTES, _PICKLE = b"tbp"
 
 
 class Packed(BuiltinDataset, Sequence[Sample]):
-    """A read-only list whose items are kept in one buffer.
+    """A read-only list whose items are kept in one buffer, so that forked workers share its memory.
 
     Reading an item of a plain list changes its reference count, so over an epoch each forked worker copies the whole
-    list, page by page. Here an item is rebuilt from its bytes each time it is read, and the buffer is never written.
-    `items` is any iterable of strings, bytes or picklable objects.
+    list. Here an item is rebuilt from its bytes each time it is read. It takes its encoded size plus 9 bytes. Workers
+    that are not forked each get a copy of the buffer.
+
+    Args:
+        items: Any iterable of strings, bytes or picklable objects.
     """
 
     def __init__(self, items: Iterable[Sample]) -> None:
@@ -53,10 +56,7 @@ class Packed(BuiltinDataset, Sequence[Sample]):
     def __getitem__(self, index: int | slice) -> Sample:
         if isinstance(index, slice):
             return [self[i] for i in range(*index.indices(len(self)))]
-        i, length = operator.index(index), len(self._kinds)
-        if not -length <= i < length:
-            raise IndexError(f"index {i} is out of range for {length} items")
-        i %= length
+        i = checked_index(index, len(self._kinds))
         return _decode(self._kinds[i], self._buffer[self._offsets[i] : self._offsets[i + 1]])
 
     def __getitems__(self, indices: ArrayLike) -> list[Sample]:

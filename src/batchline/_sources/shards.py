@@ -21,15 +21,19 @@ from batchline._types import Batch, Indices, Sample
 
 
 class Shards(BuiltinDataset):
-    """The samples of WebDataset tar files, local or remote, in any order.
+    """A dataset of the samples in WebDataset tar files, local or remote, which can be read in any order.
 
-    `urls` is a path, list, glob, folder, brace pattern, `a::b` or JSON shard list. A sample is a dict, or the tuple of
-    `fields`, where "jpg;png" is the first that is present. `decode=True` decodes all but images, an image spec such as
-    "rgb8" those too, and `False` nothing; pickles need `allow_pickle`.
-
-    With `counts`, the number of samples in each shard or one number for all, no shard is touched until it is read.
-    Indices are kept in `cache_dir`, and so are up to `cache_size` bytes of remote and compressed shards.
-    `storage_options` go to obstore.
+    Args:
+        urls: A path, URL, folder, glob, brace pattern, `a::b` or JSON shard list, or a list of them.
+        fields: Make a sample the tuple of these fields, and not a dict. `"jpg;png"` is the first that is present.
+        decode: `True` decodes each field by its extension, but leaves images as bytes. An image spec such as `"rgb8"`,
+            `"torchrgb"` or `"pil"` decodes images too. `False` decodes nothing.
+        counts: The number of samples in each shard, or one number for all. No shard is then touched until it is read.
+        cache_dir: The folder for indices, and for copies of remote and compressed shards. By default it is
+            `$BATCHLINE_CACHE`, or else `~/.cache/batchline`.
+        cache_size: The most bytes that those copies may take: by default half of the free disk.
+        storage_options: Credentials and other settings for remote shards, under the names that obstore uses.
+        allow_pickle: Decode pickled fields. A pickle can run any code, so allow it only for data that you trust.
     """
 
     def __init__(

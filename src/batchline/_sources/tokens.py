@@ -1,6 +1,5 @@
 """Windows over files of tokens."""
 
-import operator
 import warnings
 
 import numpy as np
@@ -15,11 +14,17 @@ from batchline._sources.dataset import BuiltinDataset
 
 
 class Tokens(BuiltinDataset):
-    """Windows of `length` tokens, as `int64`, that start every `stride` tokens (by default, every `length`).
+    """A dataset of fixed windows over local files of tokens. A sample is an `int64` array.
 
-    `paths` is a file, a folder, a glob or a list. The tokens' type comes from a `.npy` header, llm.c's header or
-    Megatron's `.idx` file; else it is `dtype`, else `uint16`. No window spans two files, and a file's last tokens are
-    left out if they do not fill one.
+    No window spans two files, and a file's last tokens are left out if they do not fill one. To keep documents apart,
+    use `batchline.text`.
+
+    Args:
+        paths: A file, a folder, a glob or a list of them.
+        length: The number of tokens in a window.
+        dtype: The tokens' type in a raw file: by default `uint16`. A `.npy` header, llm.c's header and Megatron's
+            `.idx` file state the type themselves.
+        stride: The distance between the starts of two windows: by default `length`.
     """
 
     def __init__(self, paths: Paths, length: int, dtype: DTypeLike | None = None, *, stride: int | None = None) -> None:
@@ -47,7 +52,7 @@ class Tokens(BuiltinDataset):
         return len(self._rows)
 
     def __getitem__(self, index: int) -> NDArray[np.int64]:
-        return self._rows.row(operator.index(index))[0]
+        return self._rows.row(index)[0]
 
     def __getbatch__(self, indices: NDArray[np.int64]) -> NDArray[np.int64]:
         return self._rows.gather(indices)[0]

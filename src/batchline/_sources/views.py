@@ -4,18 +4,15 @@ A view offers a batch method only where its parts have it: `rng()` is keyed by t
 """
 
 import bisect
-import math
 import operator
-from collections.abc import Hashable, Iterable, Sequence
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from batchline._collate.merge import merge
-from batchline._errors import integer
-from batchline._native.core import mix, permute
+from batchline._errors import checked_index
 from batchline._order.protocol import Fingerprint, Sampler
 from batchline._sources.adapt import as_dataset
 from batchline._sources.dataset import BuiltinDataset, Dataset, as_source, is_indexed
@@ -23,20 +20,49 @@ from batchline._sources.layout import ChunkLayout, ConcatLayout, SubsetLayout, U
 from batchline._sources.protocol import NativeBatch, ReadBatch, ReadSamples, Source, describe_index
 from batchline._types import Batch, Indices, Sample
 
-_SPLIT = 0x73706C6974  # keeps a split unrelated to a loader's shuffle under the same seed
 
-
-def _part(data: object) -> Dataset:
+def indexed(data: object) -> Dataset:
     if not is_indexed(dataset := as_dataset(data)):
         raise TypeError(f"expected a dataset with __len__ and __getitem__, not {type(data).__name__}")
     return dataset
 
 
-class Subset(BuiltinDataset):
-    """The samples of `dataset` at `indices`, or where a mask of booleans is true."""
+class _View(BuiltinDataset):
+    def __getitem__(self, index: int) -> Sample:
+        dataset, inner = self._locate(index)
+        return dataset[inner]
+
+    @property
+    def __getbatch__(self) -> ReadBatch | None:
+        return self._as_source().read_batch
+
+    @property
+    def __getitems__(self) -> ReadSamples | None:
+        return self._as_source().read_samples
+
+    def describe(self, index: int) -> str:
+        """Say where a sample comes from: its index in the underlying dataset, and its file if that is known."""
+        return self._as_source().describe(index)
+
+    def _locate(self, index: int) -> tuple[Dataset, int]:
+        """The dataset that holds a sample, and its index there."""
+        raise NotImplementedError
+
+
+class Subset(_View):
+    """Some samples of a dataset, without a copy.
+
+    Args:
+        dataset: Any indexed dataset, or arrays.
+        indices: The samples to keep, in this order, or a mask of booleans.
+
+    Attributes:
+        dataset: The whole dataset.
+        indices: Each sample's index in it, as an array.
+    """
 
     def __init__(self, dataset: object, indices: ArrayLike) -> None:
-        self.dataset = _part(dataset)
+        self.dataset = indexed(dataset)
         length = len(self.dataset)
         given = (
             np.arange(indices.start, indices.stop, indices.step) if isinstance(indices, range) else np.array(indices)
@@ -55,20 +81,8 @@ class Subset(BuiltinDataset):
     def __len__(self) -> int:
         return len(self.indices)
 
-    def __getitem__(self, index: int) -> Sample:
-        return self.dataset[int(self.indices[operator.index(index)])]
-
-    @property
-    def __getbatch__(self) -> ReadBatch | None:
-        return self._as_source().read_batch
-
-    @property
-    def __getitems__(self) -> ReadSamples | None:
-        return self._as_source().read_samples
-
-    def describe(self, index: int) -> str:
-        """A sample's index in the whole dataset, and where it is stored if that is known."""
-        return self._as_source().describe(index)
+    def _locate(self, index: int) -> tuple[Dataset, int]:
+        return self.dataset, int(self.indices[operator.index(index)])
 
     def _as_source(self) -> Source:
         return _SubsetSource(self)
@@ -103,36 +117,32 @@ class _SubsetSource(Source):
         return SubsetLayout(_layout_of(self._whole), self._subset.indices)
 
 
-class Concat(BuiltinDataset):
-    """Several datasets, one after another. `sizes` has their lengths."""
+class Concat(_View):
+    """Several datasets, one after another, without a copy.
+
+    Args:
+        *datasets: Indexed datasets or arrays, or one list of them.
+
+    Attributes:
+        datasets: The parts.
+        sizes: Their lengths.
+    """
 
     def __init__(self, *datasets: object) -> None:
         if len(datasets) == 1 and isinstance(datasets[0], list):  # as PyTorch spells it; one dataset needs no Concat
             datasets = tuple(datasets[0])
         if not datasets:
             raise TypeError("Concat needs at least one dataset")
-        self.datasets = tuple(map(_part, datasets))
+        self.datasets = tuple(map(indexed, datasets))
         self.sizes = tuple(map(len, self.datasets))
         self._starts = [0, *accumulate(self.sizes)]
 
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def __getitem__(self, index: int) -> Sample:
+    def _locate(self, index: int) -> tuple[Dataset, int]:
         part, inner = _locate(self._starts, index)
-        return self.datasets[part][inner]
-
-    @property
-    def __getbatch__(self) -> ReadBatch | None:
-        return self._as_source().read_batch
-
-    @property
-    def __getitems__(self) -> ReadSamples | None:
-        return self._as_source().read_samples
-
-    def describe(self, index: int) -> str:
-        """A sample's part and its index there, and where it is stored if that is known."""
-        return self._as_source().describe(index)
+        return self.datasets[part], inner
 
     def _shuffler(self, part: int, saved: Fingerprint | None) -> Sampler:
         return shuffler(as_source(self.datasets[part]).layout(), self.sizes[part], saved)
@@ -174,11 +184,9 @@ def _layout_of(source: Source) -> ChunkLayout:
 
 def _locate(starts: list[int], index: int) -> tuple[int, int]:
     """The part that holds an index, and the index within that part."""
-    index, length = operator.index(index), starts[-1]
-    if not -length <= index < length:
-        raise IndexError(f"index {index} is out of range for a length of {length}")
-    part = bisect.bisect_right(starts, index % length) - 1
-    return part, index % length - starts[part]
+    index = checked_index(index, starts[-1])
+    part = bisect.bisect_right(starts, index) - 1
+    return part, index - starts[part]
 
 
 def _joined_samples(readers: list[ReadSamples], starts: Indices, indices: list[int]) -> list[Sample]:
@@ -191,53 +199,3 @@ def _joined_batch(readers: list[ReadBatch], starts: Indices, indices: Indices) -
     groups, places = split_by_part(starts, indices)
     batches = [readers[part](inner) for part, inner in groups]
     return batches[0] if len(batches) == 1 else merge(batches, [len(inner) for _, inner in groups], places)
-
-
-def random_split(
-    dataset: object,
-    fractions: Sequence[float],
-    seed: int = 0,
-    *,
-    stratify: ArrayLike | Iterable[Hashable] | None = None,
-) -> list[Subset]:
-    """Split a dataset at random into `Subset`s, by fractions that sum to 1 or by counts that sum to its length.
-
-    Each keeps the dataset's own order. `stratify` has a label for each sample, and gives each part the same mix.
-    """
-    source = _part(dataset)
-    length = len(source)
-    shares = list(fractions)
-    if not shares or not all(share >= 0 for share in shares):
-        raise ValueError(f"fractions must be one or more numbers of at least 0, not {shares}")
-    if all(isinstance(share, int | np.integer) for share in shares) and sum(shares) == length:
-        ends = [int(end) for end in accumulate(shares)]
-    elif math.isclose(math.fsum(shares), 1, abs_tol=1e-6):
-        ends = [min(length, round(float(end) * length)) for end in accumulate(shares[:-1])] + [length]
-    else:
-        raise ValueError(f"fractions must sum to 1, or be counts that sum to {length}; {shares} sum to {sum(shares)}")
-    key = mix(integer("seed", seed, 0, 2**64 - 1), _SPLIT)
-    if stratify is None:
-        return [Subset(source, np.sort(permute(np.arange(a, b), length, key))) for a, b in pairwise([0, *ends])]
-    if isinstance(stratify, str):
-        raise TypeError(f"stratify needs the labels themselves, as from table.column({stratify!r}), not a name")
-    from batchline._order.stratified import class_numbers  # which other splits need not import
-
-    if len(classes := class_numbers(stratify)) != length:
-        raise ValueError(f"stratify needs a label for each of the {length} samples, but has {len(classes)}")
-    parts = _stratified_parts(classes, np.diff([0, *ends]), key)
-    return [Subset(source, parts == part) for part in range(len(ends))]
-
-
-def _stratified_parts(classes: Indices, sizes: Indices, key: int) -> Indices:
-    """Each sample's part. A part takes its share of what is left of each class, and the largest remainders round up."""
-    left = np.bincount(classes)
-    tiebreak = permute(np.arange(len(left)), len(left), mix(key, 1))
-    quotas = np.empty((len(left), len(sizes)), np.int64)
-    for part, size in enumerate(sizes):
-        quota, remainder = np.divmod(left * size, max(left.sum(), 1))
-        quota[np.lexsort((tiebreak, -remainder))[: size - quota.sum()]] += 1
-        quotas[:, part], left = quota, left - quota
-    shuffled = permute(np.arange(len(classes)), len(classes), key)
-    parts = np.empty_like(classes)
-    parts[shuffled[classes[shuffled].argsort(kind="stable")]] = np.repeat(np.indices(quotas.shape)[1], quotas.ravel())
-    return parts

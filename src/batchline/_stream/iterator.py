@@ -33,7 +33,7 @@ def whole_pass(node: Node, context: StreamContext) -> Items:
 
 
 def ended_early(cause: str) -> Error:
-    return Error(f"this pass over the stream cannot go on after {cause}; a new loop begins the next pass")
+    return Error(f"this loop over the stream cannot go on after {cause}; a new loop starts from the stream's beginning")
 
 
 class StreamIterator:

@@ -35,13 +35,19 @@ _AHEAD = 64
 
 
 class Stream:
-    """Items with no index, through a chain of stages. Each stage returns a new stream, and each pass is the next epoch.
+    """Data with no index, read through a chain of stages. Each stage returns a new stream.
 
-    `for` and `async for` give the same items. A stage with `on_error="skip"` logs a failed item and leaves it out.
+    Each loop over a stream is the next epoch, and `for` and `async for` give the same items. A stage with
+    `on_error="skip"` logs an item that fails and leaves it out.
+
+    `shuffle` and `mix` take the loader's seed unless you give one. Outside a loader they draw one when the stage is
+    made, or use 0 if a later `split_by_node()` needs the ranks to agree. Each epoch gets another order, and after a
+    stage that splits by rank or worker, so does each rank or worker.
 
     Args:
-        iterable: An iterable, or a generator function, which is called for each pass. Either may be async. An
-            iterator allows one pass.
+        iterable: An iterable, or a generator function, which is called for each epoch. Either may be async. An
+            iterator can be read only once. An indexed dataset is read in order, and a set is sorted. Put a DataFrame
+            in a `Table` first.
     """
 
     __slots__ = ("_node", "_passes")
@@ -52,7 +58,12 @@ class Stream:
 
     @staticmethod
     def shards(urls: Urls, *, storage_options: Options = None) -> "Stream":
-        """The URLs of tar shards, for `read_tars`. `urls` is as for `Shards`, and may also be "pipe:command"."""
+        """A stream of the URLs of tar shards, for `read_tars`. The arguments are as for `Shards`.
+
+        A URL may also be `"pipe:command"`. A command runs only if it is written in this call, never from a shard list
+        or another stage, and one that fails raises `OSError`. Braces and `::` in it are expanded, also within quotes,
+        so put an `awk` program in a script. It is ended with the loop or, if its worker is killed, at its next write.
+        """
         return _of(ShardUrls(expand(urls, storage_options), storage_options))
 
     @staticmethod
@@ -62,7 +73,10 @@ class Stream:
         *,
         seed: int | None = None,
     ) -> "Stream":
-        """Draw each item from one of the streams, in proportion to the weights of those that have items left."""
+        """Draw each item from one of the streams, in proportion to the weights of those that have items left.
+
+        It ends when all have ended. If one of them is split by node or worker, all are.
+        """
         if isinstance(streams, Stream):
             raise TypeError("mix() takes a list of streams, not one stream")
         parts, shares = [as_node(stream) for stream in streams], [float(weight) for weight in weights]
@@ -86,7 +100,7 @@ class Stream:
         return _of(splits.SplitByWorker(self._node))
 
     def single_node_only(self) -> "Stream":
-        """Fail under several ranks."""
+        """Raise an error if there are several ranks, which would otherwise all get the same items."""
         return _of(splits.SingleNodeOnly(self._node))
 
     def shuffle(self, buffer: int, seed: int | None = None, vary: bool = True) -> "Stream":
@@ -94,7 +108,7 @@ class Stream:
         return _of(order.Shuffle(self._node, _count("buffer", buffer, 1), _seed(seed), _flag("vary", vary)))
 
     def check_empty(self, message: str | None = None) -> "Stream":
-        """Raise `EmptyError` when a pass yields nothing. In a loader, a rank's workers are judged together."""
+        """Raise `EmptyError` when an epoch has no items. In a loader, one worker with items is enough for its rank."""
         return _of(order.CheckEmpty(self._node, message))
 
     def map(self, fn: Callable[[Sample], Sample], *, concurrency: int = 1, on_error: OnError = "raise") -> "Stream":
@@ -129,7 +143,11 @@ class Stream:
         return _of(Batched(self._node, _count("n", n, 1), collate_fn, _flag("drop_last", drop_last)))
 
     def unbatched(self) -> "Stream":
-        """Take batches apart into their samples. A list is a list of samples."""
+        """Take batches apart into samples.
+
+        Tuples, dicts and dataclasses hold fields. A list holds samples, unless `batched` made it from lists within
+        the samples.
+        """
         return _of(Unbatched(self._node))
 
     def slice(self, *bounds: int | None) -> "Stream":
@@ -143,11 +161,14 @@ class Stream:
         return _of(order.Slice(self._node, slice(start, stop, step)))
 
     def repeat(self, n: int | None = None) -> "Stream":
-        """Go through the stream `n` times in each pass, or for ever, shuffled anew each time."""
+        """Go through the stream `n` times in each epoch, or for ever. Earlier stages shuffle anew each time."""
         return _of(order.Repeat(self._node, None if n is None else _count("n", n)))
 
     def with_epoch(self, n: int) -> "Stream":
-        """Give exactly `n` items for each rank and pass, starting over where the stream has fewer."""
+        """Give exactly `n` items for each rank and epoch, starting over if the stream has fewer.
+
+        Each epoch starts at the stream's beginning.
+        """
         return _of(order.WithEpoch(self._node, _count("n", n)))
 
     def compose(self, fn: Callable[[Iterator[Sample]], Iterable[Sample]]) -> "Stream":

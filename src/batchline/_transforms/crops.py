@@ -72,16 +72,12 @@ class _Crop(Step):
         return batch
 
     def _wrap(self, pixels: np.ndarray) -> Sample:
-        return (
-            pillow().fromarray(pixels)
-            if self.output == "pil"
-            else to_tensor(pixels)
-            if self.output == "torch"
-            else pixels
-        )
+        if self.output == "pil":
+            return pillow().fromarray(pixels)
+        return to_tensor(pixels) if self.output == "torch" else pixels
 
     def __repr__(self) -> str:
-        return super().__repr__()[:-1] + (", exif=True)" if self._exif else ")")
+        return super().__repr__().replace(", exif=False", "")
 
     def _apply(self, value: Sample, roles: Roles) -> Sample:
         return super()._apply(value, roles._replace(exif=True) if self._exif else roles)
@@ -96,11 +92,18 @@ class _Crop(Step):
 
 
 class RandomResizedCrop(_Crop):
-    """A random part of an image, resized to `size`: one number, or (height, width).
+    """Decodes an image, cuts out a random part and resizes it, in one step. It takes encoded bytes or pixels.
 
-    `scale` bounds the part's share of the area and `ratio` its width over its height, as in torchvision. With `flip`,
-    half of the results are mirrored. It takes encoded bytes or pixels. `output` is "numpy" (RGB `uint8`, height ×
-    width × 3), "torch" (channels first) or "pil". `exif` turns the image upright first.
+    For a longer recipe, use `batchline.vision`.
+
+    Args:
+        size: The result's size: one number, or (height, width).
+        scale: The least and the most of the image's area that the part has.
+        ratio: The least and the most that its width over its height is.
+        flip: Mirror half of the results.
+        interpolation: `"bilinear"` or `"bicubic"`.
+        output: `"numpy"` (RGB `uint8`, height × width × 3), `"torch"` (channels first) or `"pil"`.
+        exif: First turn the image upright, as its EXIF orientation says.
     """
 
     _moves_at_random = True
@@ -130,11 +133,14 @@ class RandomResizedCrop(_Crop):
 
 
 class CenterCrop(_Crop):
-    """The middle of an image, of `size`: one number, or (height, width). A smaller image is padded with black.
+    """Decodes an image, resizes it and cuts out its middle, in one step. It takes encoded bytes or pixels.
 
-    `resize` first scales the shorter side to that number, or the image to that (height, width), as torchvision's
-    `Resize` does. It takes encoded bytes or pixels. `output` is "numpy" (RGB `uint8`, height × width × 3), "torch"
-    (channels first) or "pil". `exif` turns the image upright first.
+    Args:
+        size: The result's size: one number, or (height, width). A smaller image is padded with black.
+        resize: First scale the shorter side to this number, or the image to this (height, width).
+        interpolation: `"bilinear"` or `"bicubic"`.
+        output: `"numpy"` (RGB `uint8`, height × width × 3), `"torch"` (channels first) or `"pil"`.
+        exif: First turn the image upright, as its EXIF orientation says.
     """
 
     def __init__(

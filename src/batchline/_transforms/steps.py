@@ -1,5 +1,6 @@
 """The base of every image transform: steps add to a plan in Python, and one native call carries a batch's plans out."""
 
+import inspect
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
@@ -64,7 +65,9 @@ class Step(BatchTransform[_Pending]):
             return computed(self._planned(given))
 
     def __repr__(self) -> str:
-        arguments = (f"{name}={value!r}" for name, value in vars(self).items() if not name.startswith("_"))
+        taken = inspect.signature(type(self)).parameters
+        shown = {name: value for name, value in vars(self).items() if name[0] != "_" or name[1:] in taken}
+        arguments = (f"{name.lstrip('_')}={value!r}" for name, value in shown.items())
         return f"{type(self).__name__}({', '.join(arguments)})"
 
     def _change(self, plan: SamplePlan) -> None:

@@ -26,11 +26,15 @@ def require_libraries() -> None:
 
 
 class Decode:
-    """`float32` samples from a WAV, FLAC, Ogg, Opus, MP3 or M4A file: its bytes, its path, or a Hugging Face cell.
+    """A transform from a sound file to `float32` samples, with full scale at ±1.
 
-    The result is (time,), the mean of the channels, or without `mono` (channels, time). It is resampled to
-    `sample_rate` if that is given. `seconds` reads only a stretch of that length: the first, or with `random` any. A
-    shorter file is padded with zeros.
+    It takes the bytes or the local path of a WAV, FLAC, Ogg, Opus, MP3 or M4A file, or a Hugging Face `Audio` cell.
+
+    Args:
+        sample_rate: Resample to this rate. By default each file keeps its own.
+        mono: Give the mean of the channels, of shape (time,). With `False` the shape is (channels, time).
+        seconds: Read only this many seconds. A shorter file is padded with zeros at its end.
+        random: Start those seconds at a random sample, and not at the first.
     """
 
     _user_code = False

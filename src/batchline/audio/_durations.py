@@ -30,10 +30,13 @@ _BLOCK = 64  # samples
 
 
 def durations(source: object) -> NDArray[np.float64]:
-    """Each sample's seconds of sound, as for a `BucketSampler`.
+    """The length of each sample's sound in seconds, as for a `BucketSampler`. Nothing is decoded.
 
-    `source` is an indexed dataset whose samples are sound files, or have one as a field; the first such field counts.
-    Where the files' versions can be told, the result is kept in the cache.
+    The result is cached for paths, shards and tables that are read by chunk, until one of their files changes.
+
+    Args:
+        source: A list of paths, or an indexed dataset whose samples are sound files or have one as a field. The
+            first such field counts.
     """
     require_libraries()
     if isinstance(source, str | bytes | os.PathLike) or not is_indexed(dataset := as_dataset(source)):

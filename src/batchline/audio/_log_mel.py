@@ -21,10 +21,18 @@ _KNEE_HERTZ, _KNEE_MELS, _LOG_STEP = 1000, 15, math.log(6.4) / 27
 
 
 class LogMel:
-    """A `float32` spectrogram, mels × frames, with a frame for each whole `hop_length` of samples.
+    """A transform from samples to a `float32` log-mel spectrogram of shape (mels, frames).
 
-    It takes samples at `sample_rate`, as (time,) or (channels, time), or a file, which it decodes. `scale` is "whisper"
-    for that model's features, "db" for decibels of power, or "log" for its natural logarithm.
+    It takes samples of shape (time,), or a sound file, which it decodes. Samples of shape (channels, time) give a
+    spectrogram for each channel. There are `time // hop_length` frames.
+
+    Args:
+        sample_rate: The rate that the samples already have, and at which a file is decoded.
+        n_fft: The number of samples in a frame, which has a Hann window.
+        hop_length: The number of samples from one frame to the next.
+        n_mels: The number of filters, on Slaney's scale from 0 to half the rate.
+        scale: `"whisper"` for that model's features, `"db"` for decibels of power, or `"log"` for the power's natural
+            logarithm.
     """
 
     _user_code = False

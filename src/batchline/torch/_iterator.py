@@ -109,7 +109,7 @@ class TorchIterator(_BaseDataLoaderIter):
         self._epoch = epoch = EpochIterator(producer, context)
         state = epoch.begin()
         state.record_start(checkpoint)
-        # PyTorch's order goes on from a peek, and only the epoch's number does not.
+        # After `next(iter(loader))` PyTorch's order moves on, though the epoch's number does not.
         state.first, state.received = False, start.offset
         try:
             epoch.start(state)

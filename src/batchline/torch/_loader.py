@@ -18,13 +18,14 @@ Item = TypeVar("Item", covariant=True)
 
 
 class DataLoader(torch.utils.data.DataLoader[Item]):
-    """`torch.utils.data.DataLoader` on batchline's workers, with `state_dict()` and `load_state_dict()`.
+    """A drop-in for `torch.utils.data.DataLoader` that runs on batchline's workers, and can resume in mid-epoch.
 
     It takes PyTorch's arguments, and gives the batches that PyTorch would give after the same `torch.manual_seed`.
 
     Args:
-        seed: Take the order and randomness of `batchline.DataLoader` in place of PyTorch's. They are the same for any
-            number of workers, and resume exactly. A dataset's `seed(n)` method is then called too.
+        seed: Use the order and the randomness of `batchline.DataLoader` in place of PyTorch's. They are the same for
+            any number of workers, and resume exactly. A dataset's `seed(n)` method is then called too, `generator`
+            and data pipes are refused, and batches always come in order.
     """
 
     _just_loaded: StateDict | None = None
@@ -109,7 +110,7 @@ class DataLoader(torch.utils.data.DataLoader[Item]):
 
     @property
     def epoch(self) -> int:
-        """The epoch that the state stands in. Assigning it picks the next pass's."""
+        """The current epoch. Assign it to choose the epoch of the next loop."""
         return self.__dict__["epoch"] if "epoch" in self.__dict__ else self._epochs.epoch(self)
 
     @epoch.setter
@@ -120,11 +121,11 @@ class DataLoader(torch.utils.data.DataLoader[Item]):
             self.__dict__["epoch"] = epoch  # a subclass written for PyTorch counts its own
 
     def state_dict(self) -> StateDict:
-        """What the consumer has received, as a JSON value."""
+        """The position after the last batch that your loop has received, as a JSON value."""
         return self._epochs.save(self) if self._rebuilt is None else self._rebuilt.state_dict()
 
     def load_state_dict(self, state: Mapping[str, object]) -> None:
-        """Make the next pass continue from a state."""
+        """Make the next loop continue from a saved state."""
         loader = self if self._rebuilt is None else self._rebuilt
         loader._epochs.load(loader, state)
         loader._just_loaded = dict(state)
@@ -140,7 +141,7 @@ class DataLoader(torch.utils.data.DataLoader[Item]):
         return f"<{name} of {data}, batch_size={self.batch_size}, workers={workers}>"
 
     def close(self) -> None:
-        """End all workers, and free the memory that waits for the next pass. That pass starts new ones."""
+        """End all workers, also those of an unfinished loop, and free their memory. The next loop starts new ones."""
         self._epochs.close(self)
 
     def __enter__(self) -> Self:

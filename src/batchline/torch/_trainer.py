@@ -67,8 +67,13 @@ class _TransformedStream(data.IterableDataset):
 class TrainerMixin(_Base):
     """Makes a Hugging Face `Trainer` train from a `batchline.DataLoader`, whose state goes into each checkpoint.
 
-    Put it first: `class MyTrainer(TrainerMixin, Trainer)`. The loader follows the `TrainingArguments`; the extra
-    keyword `loader_options` is a dict of further arguments for it, which win over those.
+    Put it first: `class MyTrainer(TrainerMixin, Trainer)`. The loader follows the `TrainingArguments`.
+
+    Args:
+        *arguments: Those of `Trainer`.
+        loader_options: Further arguments for the loader, such as `transform` or `sampler`. They override the
+            `TrainingArguments`. A `transform` also applies to evaluation and prediction.
+        **options: Those of `Trainer`.
     """
 
     def __init_subclass__(cls, **options: object) -> None:

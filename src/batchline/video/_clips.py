@@ -1,11 +1,10 @@
 """Every clip of a list of videos."""
 
 import logging
-import operator
 
 import numpy as np
 
-from batchline._errors import EmptyError, FormatError, integer
+from batchline._errors import EmptyError, FormatError, checked_index, integer
 from batchline._formats.find_files import Paths, find_files
 from batchline._formats.media.file import VIDEO_SUFFIXES
 from batchline._formats.protocol import Span
@@ -18,11 +17,18 @@ from batchline.video._reader import LONGEST_CLIP, ClipReader
 
 
 class Clips(BuiltinDataset):
-    """The clips of `frames` frames, `stride` apart, that start every `step` frames of local videos.
+    """A dataset of all the clips in some local videos. A sample is `uint8` RGB, frames × height × width × 3.
 
-    `paths` is a path, folder, glob or list. By default clips follow one another without overlap. `transform` is applied
-    to each frame, with the same draws for all. The videos are indexed once, into the cache. `paths` lists them, and
-    `counts` has each one's number of clips. A damaged file counts as one clip, which raises when it is read.
+    The videos are indexed once, into the cache. One that is too short has no clip. A damaged one counts as one clip,
+    which raises an error when it is read.
+
+    Args:
+        paths: A file, a folder, a glob or a list of them.
+        frames: The number of frames in a clip.
+        stride: Take every `stride`-th frame.
+        step: The number of frames from one clip's start to the next: by default `frames * stride`, so that clips do
+            not overlap.
+        transform: Applied to each frame, with the same random draws for all, so that a clip gets one crop.
     """
 
     def __init__(
@@ -53,10 +59,12 @@ class Clips(BuiltinDataset):
 
     @property
     def paths(self) -> list[str]:
+        """The videos, in the order of their clips."""
         return self._store.urls
 
     @property
     def counts(self) -> Indices:
+        """Each video's number of clips. `np.repeat(labels, clips.counts)` gives every clip its video's label."""
         return np.diff(self._starts)
 
     def __len__(self) -> int:
@@ -78,9 +86,7 @@ class Clips(BuiltinDataset):
 
     def _locate(self, index: int) -> tuple[int, int]:
         """A clip's video and first frame."""
-        if not -len(self) <= operator.index(index) < len(self):
-            raise IndexError(f"index {index} is out of range for a length of {len(self)}")
-        index %= len(self)
+        index = checked_index(index, len(self))
         number = int(self._starts.searchsorted(index, "right")) - 1
         return number, int(index - self._starts[number]) * self._step
 

@@ -11,11 +11,17 @@ from batchline.video._reader import LONGEST_CLIP, ClipReader
 
 
 class Decode:
-    """A clip from a video's bytes or path: `uint8` RGB, frames × height × width × 3.
+    """A transform from a video file to one clip: `uint8` RGB, frames × height × width × 3.
 
-    It has every `stride`-th frame from the start, or with `random` from any place. `stride=None` spreads the frames
-    from the first to the last, or with `random` picks one from each equal part. `transform` is applied to each frame,
-    with the same draws for all.
+    It takes a file's bytes, its local path, or a Hugging Face cell.
+
+    Args:
+        frames: The number of frames in the clip.
+        stride: Take every `stride`-th frame; a video that is too short is an error. `None` spreads the frames evenly
+            from the first to the last.
+        random: Start at a random frame, and not at the first. With `stride=None`, cut the video into `frames` equal
+            parts and take a random frame of each.
+        transform: Applied to each frame, with the same random draws for all, so that a clip gets one crop.
     """
 
     def __init__(

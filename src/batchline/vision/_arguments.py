@@ -27,10 +27,10 @@ class Sometimes(Step):
 
     def __init__(self, p: float) -> None:
         super().__init__()
-        self.p = number("p", p, 0, 1)
+        self._p = number("p", p, 0, 1)
 
     def _change(self, plan: SamplePlan) -> None:
-        if rng().random() < self.p:
+        if rng().random() < self._p:
             self._take(plan)
 
     def _take(self, plan: SamplePlan) -> None:

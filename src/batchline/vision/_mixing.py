@@ -23,8 +23,8 @@ class _Mixer:
         num_classes: int | None = None,
         labels_getter: Callable[[Batch], Batch] | str = "default",
     ) -> None:
-        self.alpha = number("alpha", alpha, 1e-100)
-        self.num_classes = None if num_classes is None else integer("num_classes", num_classes, 1)
+        self._alpha = number("alpha", alpha, 1e-100)
+        self._num_classes = None if num_classes is None else integer("num_classes", num_classes, 1)
         if labels_getter != "default" and not callable(labels_getter):
             raise ValueError(f"labels_getter must be 'default' or a function of the batch, not {labels_getter!r}")
         self._labels_of = labels_getter if callable(labels_getter) else _find_labels
@@ -44,12 +44,12 @@ class _Mixer:
             )
         if any(leaf.shape[1:] == _size(images[0]) and leaf is not images[0] for leaf in arrays):
             raise ValueError(f"{name} cannot mix masks, and the batch has a field of their shape")
-        mixed, share = self._mix(images, float(rng().beta(self.alpha, self.alpha)))
+        mixed, share = self._mix(images, float(rng().beta(self._alpha, self._alpha)))
         results = dict(zip(map(id, images), mixed, strict=True)) | {id(labels): _blend(shares, share)}
         return map_leaves(lambda leaf: results.get(id(leaf), leaf), given)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}(alpha={self.alpha}, num_classes={self.num_classes})"
+        return f"{type(self).__name__}(alpha={self._alpha}, num_classes={self._num_classes})"
 
     def _mix(self, images: list[Batch], share: float) -> tuple[list[Batch], float]:
         """The mixed images, and the share that each row has of itself."""
@@ -63,23 +63,27 @@ class _Mixer:
             )
         values = to_array(labels.cpu() if is_tensor(labels) else labels)
         if labels.ndim == 2:
-            if self.num_classes not in (None, labels.shape[1]):
-                raise ValueError(f"the labels have {labels.shape[1]} columns, but num_classes={self.num_classes}")
+            if self._num_classes not in (None, labels.shape[1]):
+                raise ValueError(f"the labels have {labels.shape[1]} columns, but num_classes={self._num_classes}")
             shares = values if values.dtype.kind == "f" else values.astype(np.float32)
-        elif self.num_classes is None:
+        elif self._num_classes is None:
             raise ValueError("labels that are class numbers need num_classes")
-        elif values.dtype.kind not in "iu" or not 0 <= values.min() <= values.max() < self.num_classes:
-            raise ValueError(f"labels must be integers below num_classes={self.num_classes}, not {values!r:.200}")
+        elif values.dtype.kind not in "iu" or not 0 <= values.min() <= values.max() < self._num_classes:
+            raise ValueError(f"labels must be integers below num_classes={self._num_classes}, not {values!r:.200}")
         else:
-            shares = np.zeros((len(values), self.num_classes), np.float32)
+            shares = np.zeros((len(values), self._num_classes), np.float32)
             shares[np.arange(len(values)), values] = 1
         return to_tensor(shares).to(labels.device) if is_tensor(labels) else shares
 
 
 class MixUp(_Mixer):
-    """Blends each image of a batch, and its label, with the one before. The share is drawn from Beta(alpha, alpha).
+    """Blends each image of a batch, and its label, with the one before. Pass it to the loader as `batch_transform`.
 
-    Labels become rows of `num_classes` shares. `labels_getter` is a function that finds them in the batch.
+    Args:
+        alpha: The share of each image is drawn from Beta(alpha, alpha), once for the batch.
+        num_classes: Needed for labels that are class numbers, which become rows with a share for each class.
+        labels_getter: A function from the batch to its labels. By default they are a tuple's second field, or the
+            field of a dict that has "label" in its name or is called "cls".
     """
 
     def _mix(self, images: list[Batch], share: float) -> tuple[list[Batch], float]:
@@ -89,7 +93,7 @@ class MixUp(_Mixer):
 class CutMix(_Mixer):
     """Pastes into each image of a batch a random box of the one before, and blends their labels by area.
 
-    Labels become rows of `num_classes` shares. `labels_getter` is a function that finds them in the batch.
+    Pass it to the loader as `batch_transform`. Its arguments are those of `MixUp`.
     """
 
     def _mix(self, images: list[Batch], share: float) -> tuple[list[Batch], float]:

@@ -41,14 +41,16 @@ class ToTensor(ToImage):
 
 
 class ToDtype(Step):
-    """Converts the image to a PyTorch or NumPy type. With `scale`, 0 … 255 becomes 0 … 1, and back.
+    """Converts the image to another type.
 
-    `dtype` may be a dict such as `{"image": torch.float32, "mask": torch.int64}`. Only the image is ever scaled.
+    Args:
+        dtype: A PyTorch or NumPy type, or a dict such as `{"image": torch.float32, "mask": torch.int64}`.
+        scale: Map the 0 … 255 of `uint8` to the 0 … 1 of floats, or back. Masks and boxes are never scaled.
     """
 
     def __init__(self, dtype: Sample, scale: bool = False) -> None:
         super().__init__()
-        self.dtype, self.scale = dtype, choice("scale", scale, False, True)
+        self._dtype, self._scale = dtype, choice("scale", scale, False, True)
         given = by_role("dtype", dtype) if isinstance(dtype, Mapping) else {"image": dtype}
         allowed = {
             "image": (*_FLOATS, "uint8") if scale else _FLOATS + _INTEGERS,
@@ -79,7 +81,13 @@ def _type_name(dtype: Sample, allowed: tuple[str, ...]) -> str:
 
 
 class Normalize(Step):
-    """Subtracts `mean` from each channel of an image of floats, and divides by `std`."""
+    """Subtracts a mean from each channel of an image of floats, and divides by a standard deviation.
+
+    Args:
+        mean: One number, or one for each channel.
+        std: One number, or one for each channel.
+        inplace: Only `False` is supported. A chain writes its result just once anyway.
+    """
 
     def __init__(self, mean: Sequence[float], std: Sequence[float], inplace: bool = False) -> None:
         super().__init__()
@@ -87,16 +95,20 @@ class Normalize(Step):
         if not all(self.std):
             raise ValueError(f"std must not be 0, as it is in {std!r}")
         refuse_inplace(inplace)
-        self._conversion = Standardise(self.mean, self.std)
 
     def _change(self, plan: SamplePlan) -> None:
-        plan.image.convert(self._conversion)
+        plan.image.convert(Standardise(self.mean, self.std))
 
 
 class RandomErasing(Sometimes):
-    """With probability `p`, sets a random box of the image to `value`: a number, a colour, or "random" for noise.
+    """Overwrites a random box of the image.
 
-    `scale` bounds the box's share of the area and `ratio` its height over its width.
+    Args:
+        p: The probability that it does.
+        scale: The least and the most of the image's area that the box has.
+        ratio: The least and the most that its height over its width is.
+        value: What to write: a number, a colour, or `"random"` for noise.
+        inplace: Only `False` is supported.
     """
 
     def __init__(
@@ -108,30 +120,30 @@ class RandomErasing(Sometimes):
         inplace: bool = False,
     ) -> None:
         super().__init__(p)
-        self.scale, self.ratio = bounds("scale", scale), positive_bounds("ratio", ratio)
-        if self.scale[1] > 1:
+        self._scale, self._ratio = bounds("scale", scale), positive_bounds("ratio", ratio)
+        if self._scale[1] > 1:
             raise ValueError(f"scale must lie in 0 … 1, not {scale!r}")
-        self.value = choice("value", value, "random") if isinstance(value, str) else per_channel("value", value)
+        self._value = choice("value", value, "random") if isinstance(value, str) else per_channel("value", value)
         refuse_inplace(inplace)
 
     def _take(self, plan: SamplePlan) -> None:
         image = plan.image
         if (box := self._box(*image.size)) is None:
             return
-        if self.value == "random":
+        if self._value == "random":
             values = rng().standard_normal((box.height, box.width, image.channels), np.float32)
-        elif len(self.value) in (1, image.channels):
-            values = np.array(self.value)
+        elif len(self._value) in (1, image.channels):
+            values = np.array(self._value)
         else:
-            raise ValueError(f"value has {len(self.value)} numbers, but the image is grey")
+            raise ValueError(f"value has {len(self._value)} numbers, but the image is grey")
         # Negative numbers wrap round in bytes, as they do in PyTorch.
         image.erase(box, (values if image.dtype.kind == "f" else values.astype(np.int64)).astype(image.dtype))
 
     def _box(self, height: int, width: int) -> Box | None:
         random = rng().random
         for _ in range(_ATTEMPTS):
-            area = height * width * uniform(*self.scale, random())
-            aspect = self.ratio[0] * (self.ratio[1] / self.ratio[0]) ** random()
+            area = height * width * uniform(*self._scale, random())
+            aspect = self._ratio[0] * (self._ratio[1] / self._ratio[0]) ** random()
             h, w = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
             if h < height and w < width:
                 return Box(int(random() * (height - h + 1)), int(random() * (width - w + 1)), h, w)

@@ -43,14 +43,14 @@ class _Policy(Step):
 
     def __init__(self, num_magnitude_bins: int, interpolation: object, fill: FillArgument) -> None:
         super().__init__()
-        self.num_magnitude_bins = integer("num_magnitude_bins", num_magnitude_bins, 2)
-        self.interpolation = interpolation_name(interpolation, ("nearest", "bilinear"))
-        self.fill, self._background = fill, background(fill)
+        self._num_magnitude_bins = integer("num_magnitude_bins", num_magnitude_bins, 2)
+        self._interpolation = interpolation_name(interpolation, ("nearest", "bilinear"))
+        self._fill, self._background = fill, background(fill)
 
     def _pick(self, plan: SamplePlan, magnitude: int, limits: _Extremes) -> None:
         random = rng().random
         name = OPERATIONS[int(random() * len(OPERATIONS))]
-        bins, sign = self.num_magnitude_bins, 1 if random() < 0.5 else -1
+        bins, sign = self._num_magnitude_bins, 1 if random() < 0.5 else -1
         if name == "Posterize":
             amount: float = round(8 - magnitude * limits.bits / (bins - 1))
         elif name == "Solarize":
@@ -77,7 +77,7 @@ class _Policy(Step):
             top, left = (0, -int(amount)) if name == "TranslateX" else (-int(amount), 0)
             plan.crop(Box(top, left, height, width), background=self._background)
         elif name != "Identity" and amount:
-            plan.warp(_matrix(name, amount, height, width), INTERPOLATIONS.index(self.interpolation), self._background)
+            plan.warp(_matrix(name, amount, height, width), INTERPOLATIONS.index(self._interpolation), self._background)
 
 
 @functools.lru_cache(1024)
@@ -97,7 +97,13 @@ def _matrix(name: str, amount: float, height: int, width: int) -> Matrix:
 
 
 class TrivialAugmentWide(_Policy):
-    """One random operation at a random magnitude."""
+    """Applies one of fourteen operations, chosen at random, at a random strength. Masks and boxes move with the image.
+
+    Args:
+        num_magnitude_bins: The number of strengths.
+        interpolation: `"nearest"` or `"bilinear"`, for rotations and shears.
+        fill: What shows where a move leaves no pixel, as for `RandomCrop`.
+    """
 
     def __init__(
         self, num_magnitude_bins: int = 31, interpolation: object = "nearest", fill: FillArgument = None
@@ -105,11 +111,19 @@ class TrivialAugmentWide(_Policy):
         super().__init__(num_magnitude_bins, interpolation, fill)
 
     def _change(self, plan: SamplePlan) -> None:
-        self._pick(plan, int(rng().random() * self.num_magnitude_bins), _Extremes(0.99, 32, 32, 135, 0.99, 6))
+        self._pick(plan, int(rng().random() * self._num_magnitude_bins), _Extremes(0.99, 32, 32, 135, 0.99, 6))
 
 
 class RandAugment(_Policy):
-    """`num_ops` random operations, each at `magnitude` out of `num_magnitude_bins` - 1."""
+    """Applies several of fourteen operations, chosen at random, at one strength. Masks and boxes move with the image.
+
+    Args:
+        num_ops: The number of operations.
+        magnitude: Their strength, from 0 to `num_magnitude_bins - 1`.
+        num_magnitude_bins: The number of strengths.
+        interpolation: `"nearest"` or `"bilinear"`, for rotations and shears.
+        fill: What shows where a move leaves no pixel, as for `RandomCrop`.
+    """
 
     def __init__(
         self,
@@ -120,10 +134,10 @@ class RandAugment(_Policy):
         fill: FillArgument = None,
     ) -> None:
         super().__init__(num_magnitude_bins, interpolation, fill)
-        self.num_ops = integer("num_ops", num_ops)
-        self.magnitude = integer("magnitude", magnitude, 0, self.num_magnitude_bins - 1)
+        self._num_ops = integer("num_ops", num_ops)
+        self._magnitude = integer("magnitude", magnitude, 0, self._num_magnitude_bins - 1)
 
     def _change(self, plan: SamplePlan) -> None:
         height, width = plan.image.size
-        for _ in range(self.num_ops):
-            self._pick(plan, self.magnitude, _Extremes(0.3, 150 / 331 * width, 150 / 331 * height, 30, 0.9, 4))
+        for _ in range(self._num_ops):
+            self._pick(plan, self._magnitude, _Extremes(0.3, 150 / 331 * width, 150 / 331 * height, 30, 0.9, 4))

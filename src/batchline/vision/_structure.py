@@ -21,7 +21,7 @@ class _Container(Step):
         super().__init__()
         if not isinstance(transforms, Iterable) or isinstance(transforms, str):
             raise TypeError(f"{name} must be a list of transforms, not {transforms!r:.80}")
-        self.transforms = tuple(transforms)
+        self._transforms = tuple(transforms)
         if not self.transforms:
             raise ValueError(f"{name} must hold at least one transform")
         for step in self.transforms:
@@ -31,6 +31,11 @@ class _Container(Step):
         self._user_code = any(map(runs_user_code, self.transforms))
         self._moves_at_random = any(step._moves_at_random for step in self._steps)
 
+    @property
+    def transforms(self) -> tuple[Transform, ...]:
+        """The transforms that it was given. To change them, make a new one."""
+        return self._transforms
+
     def _apply_all(self, value: Sample, roles: Roles) -> Sample:
         for step in self._steps:
             value = step._apply(value, roles)
@@ -38,27 +43,30 @@ class _Container(Step):
 
 
 class Compose(_Container):
-    """Applies `steps` in turn to an image, or with `image` to a whole sample.
+    """Applies transforms in turn to an image, encoded or not, or to a sample with an image, masks and boxes.
 
-    `image`, `masks`, `boxes` and `labels` name the sample's fields by key or position. One geometry serves them all.
-    Boxes are (x1, y1, x2, y2); those that end up empty are dropped, with their entries in `labels`. `exif` turns the
-    image upright first. Any callable may be a step.
+    Args:
+        transforms: A list of this package's transforms, torchvision's, or any other callables.
+        image: The key or position of the image in a sample. With it, the chain takes and gives the whole sample,
+            and every crop, resize and flip moves the masks and boxes with the image.
+        masks: The fields that are masks. They are resized by nearest neighbour, and keep their palette indices.
+        boxes: The field with the boxes, as rows of (x1, y1, x2, y2) in pixels. They are clipped to the image, and
+            those that end up empty are dropped.
+        labels: The fields with an entry for each box, which is dropped with its box.
+        exif: First turn the image upright, as its EXIF orientation says.
     """
 
     def __init__(
         self,
-        steps: Iterable[Transform] | None = None,
+        transforms: Iterable[Transform],
         *,
         image: Key | None = None,
         masks: Key | Sequence[Key] = (),
         boxes: Key | None = None,
         labels: Key | Sequence[Key] = (),
         exif: bool = False,
-        transforms: Iterable[Transform] | None = None,
     ) -> None:
-        if (steps is None) == (transforms is None):
-            raise TypeError("Compose takes one list of steps, which torchvision calls transforms")
-        super().__init__("steps", transforms or () if steps is None else steps)
+        super().__init__("transforms", transforms)
         roles = self._roles = Roles(image, _keys(masks), boxes, _keys(labels), choice("exif", exif, False, True))
         if image is None and (roles.masks or boxes is not None):
             raise ValueError("masks and boxes need an image: name its field too, as in Compose(steps, image=0, ...)")
@@ -93,12 +101,12 @@ class RandomApply(_Container):
 
     def __init__(self, transforms: Iterable[Transform], p: float = 0.5) -> None:
         super().__init__("transforms", transforms)
-        self.p = number("p", p, 0, 1)
+        self._p = number("p", p, 0, 1)
 
     def _apply(self, value: Sample, roles: Roles) -> Sample:
         if type(value) is ViewList:
             return super()._apply(value, roles)
-        return self._apply_all(value, roles) if rng().random() < self.p else opened(value, roles)
+        return self._apply_all(value, roles) if rng().random() < self._p else opened(value, roles)
 
 
 class RandomChoice(_Container):
@@ -109,7 +117,7 @@ class RandomChoice(_Container):
         weights = [1.0] * len(self._steps) if p is None else [number("p", weight, 0) for weight in p]
         if len(weights) != len(self._steps) or not sum(weights):
             raise ValueError(f"p must have a weight for each of the {len(self._steps)} transforms, not all 0: {p!r}")
-        self.p = [weight / sum(weights) for weight in weights]
+        self._p = [weight / sum(weights) for weight in weights]
         self._ends = list(itertools.accumulate(weights))
 
     def _apply(self, value: Sample, roles: Roles) -> Sample:
@@ -119,11 +127,18 @@ class RandomChoice(_Container):
 
 
 class Views(_Container):
-    """Gives a list with the result of each of `chains` on the same image, which is decoded once."""
+    """Gives a list of several views of one image, which is decoded only once. A later transform applies to each view.
+
+    Args:
+        chains: For each view, a transform or a list of transforms.
+    """
 
     def __init__(self, chains: Iterable[Transform | list[Transform]]) -> None:
         listed = [Compose(c) if isinstance(c, list) else c for c in chains] if isinstance(chains, Iterable) else chains
         super().__init__("chains", listed)
+
+    def __repr__(self) -> str:
+        return f"Views({list(self.transforms)})"
 
     def _apply(self, value: Sample, roles: Roles) -> Sample:
         if type(value) is ViewList:

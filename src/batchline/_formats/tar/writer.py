@@ -17,6 +17,7 @@ from batchline._errors import integer, require
 from batchline._formats.encoders import encode_field, gzip_writer
 from batchline._io.atomic import TempFile, new_file, remove_abandoned
 from batchline._io.locations import URL_AS_PATH, redact
+from batchline._io.shard_list import shard_list_document
 from batchline._types import Sample
 
 SHARD_PATTERN = re.compile(r"((?:[^%]|%%)*)%0?\d{0,2}d((?:[^%/]|%%)*)")
@@ -32,11 +33,16 @@ _COMPRESSORS: dict[tuple[str, ...], Callable[[BinaryIO], io.BufferedIOBase]] = {
 
 
 class ShardWriter:
-    """Writes samples to the shards `pattern % 0`, `pattern % 1` …, and their list beside them.
+    """Writes samples to numbered WebDataset shards, and a JSON list of the shards beside them.
 
-    "x-%06d.tar" gets the list "x-index.json"; an ending such as ".tar.gz" compresses. A shard takes up to `max_count`
-    samples and `max_bytes` before compression, but always one sample. It gets its name once it is complete, and the
-    list is written by `close()`. If a `with` block raises, there is no list. Equal samples give equal files.
+    Use it in a `with` block, or call `close()`. A shard gets its name once it is complete, and the list is written
+    last. If a `with` block raises, there is no list. Equal samples give equal files.
+
+    Args:
+        pattern: A local path with a place for the shard's number. `"x-%06d.tar"` gets the list `x-index.json`. An
+            ending such as `.tar.gz` or `.tar.zst` compresses the shards.
+        max_count: The most samples in a shard.
+        max_bytes: The most bytes in a shard, before compression. A larger sample gets a shard of its own.
     """
 
     def __init__(
@@ -65,7 +71,10 @@ class ShardWriter:
         self._finalizer: weakref.finalize[[], ShardWriter] | None = None
 
     def write(self, sample: Mapping[str, Sample]) -> None:
-        """Add a dict of fields. Without a `__key__`, its number is the key. A refused sample leaves no trace."""
+        """Add a sample: a dict of fields, each of which is encoded by its extension unless it is bytes already.
+
+        Without a `"__key__"`, the sample's number is its key. A sample that is refused writes nothing.
+        """
         if self._closed:
             raise ValueError("this ShardWriter is closed")
         if not isinstance(sample, Mapping):
@@ -95,7 +104,7 @@ class ShardWriter:
             return
         try:
             self._finish_shard()
-            spec = {"__kind__": "wids-shard-index-v1", "wids_version": 1, "name": self._name, "shardlist": self._shards}
+            spec = shard_list_document(self._name, self._shards)
             with new_file(self._list_path) as file:
                 file.write(json.dumps(spec, indent=1).encode() + b"\n")
         finally:
