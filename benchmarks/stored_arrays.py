@@ -3,15 +3,21 @@
 Each of our rounds opens the arrays with an empty cache, so every chunk is decoded within it. PyTorch's loader reads
 one row at a time through h5py or zarr, and is timed on 4,096 random rows with the better of 0 and 2 workers.
 
-The sparse matrix has 20,000 rows of 20,000 columns, 5 % of them counts, in annbatch's own layout. annbatch needs
-Python 3.12, so it takes its turns in the interpreter that ANNBATCH_PYTHON names, which has annbatch and zarrs.
-Both give dense batches. Memory is the peak proportional set size of a fresh process and its two workers.
+The sparse matrices have 20,000 columns, 5 % of them counts, in annbatch's own layout. The one of 20,000 rows can be
+open all at once, and the one of 80,000 cannot. annbatch holds 16,384 rows, which it reads in blocks of 512 (its default)
+or of 64. It needs Python 3.12, so it takes its turns in the interpreter that ANNBATCH_PYTHON names, which has annbatch
+and zarrs. Both give dense batches.
+
+Memory is the peak proportional set size of a fresh process and its two workers, and its anonymous part: the rest is
+mapped files, chiefly decoded chunks, which the system can drop. Linux only.
 
     python benchmarks/stored_arrays.py [dense] [sparse] [memory]
 """
 
+import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -23,7 +29,7 @@ import numpy as np
 from harness import drain, fashion_mnist, figure, medians, row, seconds
 
 BATCH = 256
-CELLS = GENES = 20_000
+GENES = 20_000
 
 
 def cold_rate(open_data, **options):
@@ -96,56 +102,74 @@ def dense(folder):
     row("classes in a batch, if those rows are sorted by class", figure(mixing), "a full shuffle: 10")
 
 
-def sparse(folder):
+def write_cells(path, cells):
     import zarr
 
-    import batchline as bl
+    rng, each = np.random.default_rng(0), GENES // 20
+    group = zarr.open_group(path)
+    group.attrs.update({"encoding-type": "csr_matrix", "encoding-version": "0.1.0", "shape": [cells, GENES]})
+    some = {
+        "data": rng.geometric(0.5, 4000 * each).astype(np.float32),
+        "indices": (np.arange(each) * 20 + rng.integers(20, size=(4000, each))).astype(np.int32).ravel(),
+    }
+    members = {name: np.resize(values, cells * each) for name, values in some.items()}
+    blosc = zarr.codecs.BloscCodec(cname="lz4", clevel=3, shuffle="shuffle")
+    for name, values in (members | {"indptr": np.arange(cells + 1, dtype=np.int32) * each}).items():
+        group.create_array(name, data=values, chunks=(64 * each,), shards=(8192 * each,), compressors=blosc)
 
+
+def sparse(folder):
     if not (python := os.environ.get("ANNBATCH_PYTHON")):
         sys.exit("set ANNBATCH_PYTHON to a Python that has annbatch and zarrs")
-    rng, each = np.random.default_rng(0), GENES // 20
-    group = zarr.open_group(folder / "cells.zarr").create_group("X")
-    group.attrs.update({"encoding-type": "csr_matrix", "encoding-version": "0.1.0", "shape": [CELLS, GENES]})
-    members = {
-        "data": rng.geometric(0.5, CELLS * each).astype(np.float32),
-        "indices": (np.arange(each) * 20 + rng.integers(20, size=(CELLS, each))).astype(np.int32).ravel(),
-        "indptr": np.arange(CELLS + 1, dtype=np.int32) * each,
-    }
-    blosc = zarr.codecs.BloscCodec(cname="lz4", clevel=3, shuffle="shuffle")
-    for name, values in members.items():
-        group.create_array(name, data=values, chunks=(64 * each,), shards=(8192 * each,), compressors=blosc)
-    del members
-    path, found = folder / "cells.zarr/X", {}
-    command = [python, __file__, "--annbatch", path]
+    command = [python, __file__, "--annbatch"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
-
-        def theirs(chunk_size):
-            print(chunk_size, file=peer.stdin, flush=True)
-            rate, found[chunk_size] = json.loads(peer.stdout.readline())
-            return rate
-
-        ours = cold_rate(lambda: bl.Arrays(path), num_workers=2)
-        rates = medians({"ours": ours, 512: lambda: theirs(512), 64: lambda: theirs(64)})
-    for size, mixing in found.items():
-        ours = f"{figure(rates['ours'])} rows/s; {figure(our_mixing(bl.Arrays(path), 100))} of 100 classes"
-        other = f"annbatch, 32 × 512 rows in blocks of {size}: {figure(rates[size])}; {figure(mixing)}"
-        row(f"sparse rows from Zarr, batch {BATCH}", ours, other, rates["ours"] / rates[size])
+        for cells in (20_000, 80_000):
+            write_cells(path := str(folder / f"{cells}.zarr"), cells)
+            beside_annbatch(peer, path, cells)
 
 
-def serve_annbatch(path):
+def beside_annbatch(peer, path, cells):
+    import batchline as bl
+
+    mixing = {"ours": our_mixing(bl.Arrays(path), 100)}
+
+    def theirs(block):
+        print(json.dumps([path, block]), file=peer.stdin, flush=True)
+        rate, mixing[block] = json.loads(peer.stdout.readline())
+        return rate
+
+    ours = cold_rate(lambda: bl.Arrays(path), num_workers=2)
+    rates = medians({"ours": ours, 512: lambda: theirs(512), 64: lambda: theirs(64)}, warm_up=False)
+    for block in (512, 64):
+        row(
+            f"{cells:,} sparse rows from Zarr, batch {BATCH}; classes in a batch, of 100 sorted ones",
+            f"{figure(rates['ours'])} rows/s; {mixing['ours']:.0f}",
+            f"annbatch, blocks of {block}: {figure(rates[block])}; {mixing[block]:.0f}",
+            rates["ours"] / rates[block],
+        )
+
+
+def serve_annbatch():
     import annbatch
     import anndata
     import zarr
 
     zarr.config.set({"codec_pipeline.path": "zarrs.ZarrsCodecPipeline"})
-    for size in map(int, sys.stdin):
+    for path, size in map(json.loads, sys.stdin):
         start, batches = time.perf_counter(), []
         options = {"chunk_size": size, "preload_nchunks": 32 * 512 // size, "return_index": True, "to": None}
         loader = annbatch.Loader(batch_size=BATCH, shuffle=True, preload_to_gpu=False, **options)
         for batch in loader.add_dataset(anndata.io.sparse_dataset(zarr.open(path, mode="r"))):
             batch["X"].toarray()
             batches.append(batch["index"])
-        print(json.dumps([CELLS / (time.perf_counter() - start), classes_in_a_batch(batches, CELLS, 100)]), flush=True)
+        took, cells = time.perf_counter() - start, sum(map(len, batches))
+        print(json.dumps([cells / took, classes_in_a_batch(batches, cells, 100)]), flush=True)
+
+
+def megabytes(process):
+    """The proportional set size of a process and its children, and its anonymous part."""
+    texts = [Path(f"/proc/{each.pid}/smaps_rollup").read_text() for each in (process, *process.children(True))]
+    return [sum(map(int, re.findall(rf"^{key}: *(\d+)", "".join(texts), re.M))) / 1024 for key in ("Pss", "Pss_Anon")]
 
 
 def memory(folder):
@@ -161,23 +185,20 @@ def memory(folder):
         code = f"""import batchline as bl
 for _ in bl.DataLoader(bl.Arrays("{path}/x"), {BATCH}, True, num_workers=2, backend="processes"): pass"""
         child = psutil.Popen([sys.executable, "-c", code], env=os.environ | {"BATCHLINE_CACHE": str(folder / "cache")})
-        peaks.append(0)
+        samples = []
         while child.poll() is None:
-            try:
-                peaks[-1] = max(peaks[-1], sum(p.memory_full_info().pss for p in (child, *child.children(True))))
-            except psutil.Error:
-                continue
-            time.sleep(0.2)
+            with contextlib.suppress(psutil.Error, OSError):  # a worker has just ended
+                samples.append(megabytes(child))
+            time.sleep(0.1)
         assert child.returncode == 0
-    row(
-        "peak memory on 400,000 rows of HDF5, and on ten times as many",
-        " and ".join(f"{n / 1e6:.0f} MB" for n in peaks),
-    )
+        peaks.append(np.max(samples, axis=0))
+    for name, (small, large) in zip(("peak memory", "its anonymous part"), np.transpose(peaks), strict=True):
+        row(f"{name}, on 400,000 rows of HDF5 and on 4,000,000", f"{small:.0f} MB and {large:.0f} MB")
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--annbatch"]:
-        sys.exit(serve_annbatch(sys.argv[2]))
+        sys.exit(serve_annbatch())
     parts = {part.__name__: part for part in (dense, sparse, memory)}
     for name in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as folder:

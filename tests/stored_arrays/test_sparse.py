@@ -57,6 +57,17 @@ def test_a_group_on_disk_gives_dense_batches(tmp_path, name):
         bl.Arrays(write(tmp_path / name, MATRIX.tocsc()))
 
 
+@pytest.mark.parametrize(("rows", "stored", "height", "classes"), [(20_000, 64_000, 1250, 90), (10**6, 2**19, 1047, 45)])
+def test_sorted_rows_are_mixed(tmp_path, rows, stored, height, classes):
+    group = zarr.open_group(tmp_path / "a.zarr")  # no chunk is written, as only the order matters
+    group.attrs.update({"encoding-type": "csr_matrix", "shape": [rows, 20_000]})
+    for name, length in ("data", 1000 * rows), ("indices", 1000 * rows), ("indptr", rows + 1):
+        group.create_array(name, shape=(length,), chunks=(stored,), dtype="i4")
+    loader = bl.DataLoader(data := bl.Arrays(tmp_path / "a.zarr"), 256, shuffle=True, seed=0)
+    assert data.counts[0] == height  # on which the order depends
+    assert np.mean([len({row * 100 // rows for row in loader.indices(step, 0)}) for step in range(0, 70, 7)]) >= classes
+
+
 def test_an_open_group_counts_as_its_path(tmp_path):
     write(tmp_path / "a.h5ad"), write(tmp_path / "a.zarr")
     with h5py.File(tmp_path / "a.h5ad") as file:

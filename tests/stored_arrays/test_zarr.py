@@ -1,3 +1,4 @@
+import itertools
 import os
 import pickle
 import time
@@ -17,6 +18,15 @@ LAYOUTS = {
     "3": {"chunks": (8, 6)},
     "3, plain, cut on both axes": {"chunks": (7, 4), "compressors": None},
     "3, sharded": {"chunks": (4, 3), "shards": (16, 6)},
+    "3, sharded by rows": {"chunks": (4, 6), "shards": (32, 6), "compressors": zarr.codecs.BloscCodec(cname="lz4")},
+    "3, index first": {
+        "chunks": (3, 6),
+        "shards": {"shape": (12, 6), "index_location": "start"},
+        "compressors": [zarr.codecs.GzipCodec(), zarr.codecs.Crc32cCodec()],
+    },
+    "3, big-endian": {"chunks": (8, 6), "serializer": zarr.codecs.BytesCodec(endian="big")},
+    "3, transposed": {"chunks": (6, 6), "filters": zarr.codecs.TransposeCodec(order=(1, 0))},
+    "2, by rows": {"chunks": (8, 6), "zarr_format": 2},
     "2": {"chunks": (8, 4), "zarr_format": 2},
     "2, by column": {"chunks": (8, 6), "zarr_format": 2, "order": "F"},
 }
@@ -46,6 +56,24 @@ def test_every_layout_reads_from_a_path_a_url_and_an_open_array(tmp_path, layout
         server.ranges, server.files = False, {f"b{name}": content for name, content in server.files.items()}
         assert same(whole(bl.Arrays(f"{server.url}/ba.zarr")), values)
     assert same(next(iter(bl.DataLoader(opened, 50))), values)
+
+
+@pytest.mark.parametrize("layout", ["3", "3, sharded by rows", "3, index first", "2, by rows"])
+def test_any_rows_of_a_usual_layout_are_read_without_the_pipeline_of_zarr(tmp_path, layout):
+    from batchline._formats.zarr_files import ZarrFiles
+    from batchline._formats.zarr_rows import read_rows
+
+    metadata = write(tmp_path / "a.zarr", layout=layout).metadata
+    for start, stop in itertools.combinations_with_replacement([0, 1, 8, 12, 31, 33, 50], 2):
+        assert same(read_rows(ZarrFiles(str(tmp_path / "a.zarr"), None), "", metadata, start, stop), VALUES[start:stop])
+
+
+def test_a_damaged_shard_index_is_an_error(tmp_path):
+    write(tmp_path / "a.zarr", layout="3, sharded by rows")
+    content = (path := tmp_path / "a.zarr/c/0/0").read_bytes()
+    path.write_bytes(content[:-132] + content[-116:-100] + content[-116:])  # the first chunk now points at the second
+    with pytest.raises(bl.FormatError, match=r"rows 0 to 3 .*checksum"):
+        bl.Arrays(tmp_path / "a.zarr")[0]
 
 
 def test_an_array_on_a_bucket_keeps_the_keys_that_it_was_opened_with(tmp_path):
@@ -100,7 +128,7 @@ def test_a_store_that_workers_cannot_reopen_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("size", [0, 10])
-@pytest.mark.parametrize("layout", ["3", "3, plain, cut on both axes", "3, sharded"])
+@pytest.mark.parametrize("layout", ["3", "3, plain, cut on both axes", "3, sharded", "3, sharded by rows", "3, index first"])
 def test_a_cut_chunk_names_its_rows(tmp_path, layout, size):
     write(tmp_path / "a.zarr", layout=layout)
     os.truncate(tmp_path / "a.zarr/c/0/0", size)

@@ -20,6 +20,7 @@ SMALL_CHUNK = 2**19
 _LARGE_CHUNK = 2**28  # more rows than this are cut apart, though each part then unpacks the same stored chunks
 _MOST_BYTES = 2**32
 _MOST_LISTED = 50
+_OPEN_BYTES, _FEWEST_LANES, _MOST_LANES = 2**29, 16, 64  # of the shuffle in `_order.chunks`
 
 
 class Member(NamedTuple):
@@ -85,11 +86,14 @@ class ArrayFormat(Format):
         """How many rows are decoded together. The order of a shuffle depends on it.
 
         Small stored chunks are joined, as each of ours costs a file, but 128 are kept so that a shuffle mixes well.
+        A sparse matrix that can be open all at once has a chunk for each lane, which is as good as a full shuffle.
         """
         total, step = self.shape[0] * self.row_bytes, 1
         size = min(total // 128, max(SMALL_CHUNK, total // 2**14), 2**24)
+        if self.is_sparse and total <= _OPEN_BYTES:
+            return max(-(-self.shape[0] // _FEWEST_LANES), least)
         if self.is_sparse:  # its stored chunks do not end with rows, so those at the edges are unpacked twice
-            size = max(size, min(4 * self._stored_bytes, 2**26))
+            size = max(size, min(4 * self._stored_bytes, _OPEN_BYTES // _MOST_LANES), min(self._stored_bytes, 2**26))
         elif chunks := self.members[""].chunks:
             step = max(min(chunks[0], _LARGE_CHUNK // self.row_bytes), 1)
         else:
@@ -128,7 +132,7 @@ class ArrayFormat(Format):
         columns, values = (self.read(place, name, first, last) for name in ("indices", "data"))
         if len(columns) and not 0 <= columns.min() <= columns.max() < self.shape[1]:
             raise FormatError(f"it is damaged: one of its indices is outside the {self.shape[1]} columns")
-        return [starts - first, columns.astype(np.uint32), _in_type(values, self.dtype)]
+        return [starts - first, _in_type(columns, np.dtype(np.int32)), _in_type(values, self.dtype)]
 
     def reader(self, starts: Indices) -> ChunkReader:
         return ArrayReader(starts, self.label, self.shape[1:], self.dtype, self.is_sparse)

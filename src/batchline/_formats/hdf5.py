@@ -3,11 +3,11 @@
 import contextlib
 import io
 import math
-import zlib
 from typing import NamedTuple
 
 import h5py
 import numpy as np
+from isal import isal_zlib  # twice as fast as zlib
 
 from batchline._errors import FormatError
 from batchline._formats import hdf5_file
@@ -95,7 +95,7 @@ class Hdf5Array(ArrayFormat):
             table, is_simple = self._chunks_of(place, member, start, stop), set(storage.filters) <= {_GZIP, _SHUFFLE}
             if is_simple or not isinstance(place.file, LocalFile):
                 held = hdf5_file.read_ranges(place.file, [(row[-3], row[-2]) for row in table])
-            with contextlib.suppress(zlib.error, ValueError):  # then h5py reads it, or says why it cannot
+            with contextlib.suppress(isal_zlib.error, ValueError):  # then h5py reads it, or says why it cannot
                 if is_simple:
                     return self._assemble(member, start, stop, table, held)
         elif storage.plain and storage.offset is not None:
@@ -140,9 +140,9 @@ def _unpacked(content: bytes, filters: list[int], dtype: np.dtype, shape: tuple[
     size, data = dtype.itemsize * math.prod(shape), np.frombuffer(content, np.uint8)
     for each in reversed(filters):
         if each == _GZIP:
-            data = np.frombuffer((state := zlib.decompressobj()).decompress(data.data, size + 1), np.uint8)
+            data = np.frombuffer((state := isal_zlib.decompressobj()).decompress(data.data, size + 1), np.uint8)
             if not state.eof:
-                raise zlib.error("the chunk does not end where it should")
+                raise isal_zlib.error("the chunk does not end where it should")
         elif dtype.itemsize > 1:
             data = np.stack(list(data.reshape(dtype.itemsize, -1)), axis=1).reshape(-1)
     return data.view(dtype).reshape(shape)

@@ -16,10 +16,11 @@ from batchline._formats.array_format import ArrayFormat, Member, listing
 from batchline._formats.array_paths import ZARR_METADATA, zarr_root
 from batchline._formats.protocol import ChunkPlace
 from batchline._formats.zarr_files import ZarrFiles, ZarrStore
+from batchline._formats.zarr_rows import read_rows
 from batchline._io.file import File
 from batchline._io.folders import hashed
 from batchline._io.fork_gate import ForkGate
-from batchline._io.locations import redact
+from batchline._io.locations import is_remote, redact
 from batchline._io.storage_options import Options
 
 _gate = ForkGate()  # made after the hooks of the libraries that zarr uses, so that a fork waits here first
@@ -52,6 +53,10 @@ class ZarrArray(ArrayFormat):
     def read(self, place: ChunkPlace, member: str, start: int, stop: int) -> np.ndarray:
         assert isinstance(place.origin, ZarrFiles)
         with self._reading(place.origin):
+            if not is_remote(self._url):  # for which zarr makes its requests side by side
+                with contextlib.suppress(Exception):  # then zarr reads it, or says why it cannot
+                    if (rows := read_rows(place.origin, member, self._metadata[member], start, stop)) is not None:
+                        return rows
             array = zarr.Array(zarr.AsyncArray(self._metadata[member], StorePath(ZarrStore(place.origin), member)))
             return np.asarray(array[start:stop])
 

@@ -63,6 +63,7 @@ def open_array(path: str, options: Options = None) -> StoredArray | MappedArray 
         store = ChunkStore([zarr.metadata_url], format, options=options)
     else:
         require("h5py", "hdf5")
+        require("isal", "hdf5")
         from batchline._formats.hdf5 import Hdf5Array
 
         store = ChunkStore([found[0]], format := (hdf5 := Hdf5Array(*found)), options=options)
