@@ -1,12 +1,12 @@
 """Shuffled rows of text from local files that are not held in memory, beside other loaders; mixing; peak memory.
 
-    python benchmarks/tables.py [parquet] [jsonl] [mds] [litdata] [mixing] [memory]
+    python benchmarks/tables.py [parquet] [jsonl] [mds] [mixing] [memory]
 
 TEXT names a folder of reStructuredText, such as a checkout of python/peps. A row is an id and one of its paragraphs,
 which are repeated in new orders to a million rows, in ten files. Parquet has Snappy and row groups of 10,000. Batches
 are of 256. batchline and pyarrow are timed over a whole epoch from its start, batchline with no chunk in its cache. The
-other loaders are timed for two seconds after their first batch, with no workers and with two, and the better counts.
-TABLE_DATA may name a folder that keeps the files from run to run.
+other loaders are timed for two seconds after their first batch, with no workers or with two, whichever was faster in
+the first round. TABLE_DATA may name a folder that keeps the files from run to run.
 """
 
 import contextlib
@@ -121,7 +121,13 @@ def peer(make):
             os.killpg(child.pid, signal.SIGKILL)
             child.join()
 
-    return lambda: max(rate(0), rate(2))
+    def best():
+        rates = {workers: rate(workers) for workers in choices}
+        choices[:] = [max(rates, key=rates.get)]
+        return max(rates.values())
+
+    choices = [0, 2]
+    return best
 
 
 def hugging_face(folder, kind, pattern):
@@ -147,7 +153,7 @@ def parquet(root):
     folder = files(root, "parquet")
     streaming = peer(in_torch(hugging_face(folder, "parquet", "*.parquet")))
     peers = {"`datasets` streaming": streaming, "pyarrow's unshuffled scan": scan(folder)}
-    compare("Parquet", folder, peers)
+    compare("Parquet", folder, peers | (litdata(root) if installed("litdata") else {}))
 
 
 def jsonl(root):
@@ -195,7 +201,7 @@ def litdata(root):
         return peer(make)
 
     on_parquet = loader(indexed, item_loader=lambda: ParquetLoader(low_memory=False))
-    compare("Parquet", folder, {"litdata on Parquet": on_parquet, "litdata in its own format": loader(own)})
+    return {"litdata on Parquet": on_parquet, "litdata in its own format": loader(own)}
 
 
 def mixing(root):
@@ -229,29 +235,25 @@ assert sum(len(batch["text"]) for batch in loader) == len(table)
 
 
 def memory(root):
-    """Each file is a hard link to one row group of 100 MB, whose rows are 16 paragraphs."""
-    if not (group := root / "group.parquet").exists():
+    """Each file is a hard link to one row group of 100 MB, not compressed, whose rows are 16 paragraphs."""
+    if not (group := root / "plain-group.parquet").exists():
         text = paragraphs(500_000).to_pylist()
         rows = ["\n\n".join(text[start : start + 16]) for start in range(0, len(text), 16)]
         count = np.cumsum([len(each.encode()) for each in rows]).searchsorted(1e8)
-        pq.write_table(pa.table({"text": rows[:count]}), group)
+        pq.write_table(pa.table({"text": rows[:count]}), group, compression="none")
     for groups in GROUP_COUNTS:
         with tempfile.TemporaryDirectory(dir=root) as folder:
             for number in range(groups):
                 os.link(group, f"{folder}/{number}.parquet")
-            child, peak, private, cached = (
-                psutil.Popen([sys.executable, "-c", EPOCH, folder, f"{folder}/_cache"]),
-                0,
-                0,
-                0,
-            )
+            child = psutil.Popen([sys.executable, "-c", EPOCH, folder, f"{folder}/_cache"])
+            peak = private = cached = 0
             while child.poll() is None:
                 with contextlib.suppress(psutil.Error, OSError):
                     sizes = [_sizes(process.pid) for process in (child, *child.children(recursive=True))]
                     peak = max(peak, sum(size["Pss"] for size in sizes))
                     private = max(private, sum(size["Pss_Anon"] for size in sizes))
                     cached = max(cached, sum(file.stat().st_size for file in Path(folder, "_cache/decoded").iterdir()))
-                time.sleep(0.1)
+                time.sleep(0.2)
             if child.returncode:
                 raise subprocess.CalledProcessError(child.returncode, "the epoch")
         found = f"{figure(peak / 1e9)} GB, of which {figure(private / 1e9)} GB is not the page cache"
@@ -265,7 +267,7 @@ def _sizes(pid):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (parquet, jsonl, mds, litdata, mixing, memory)}
+    parts = {part.__name__: part for part in (parquet, jsonl, mds, mixing, memory)}
     with tempfile.TemporaryDirectory() as temporary:
         for name in sys.argv[1:] or parts:
             parts[name](Path(os.environ.get("TABLE_DATA", temporary)))

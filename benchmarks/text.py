@@ -111,7 +111,8 @@ def rows(folder):
         ("shuffled packed rows, tokens/s", best["packed"], "Megatron's `GPTDataset`", best["Megatron"]),
         ("the same", best["packed"], "`GPTDataset` with positions that do not restart", best["plain Megatron"]),
         ("the same", best["packed"], "`Tokens`, which writes one array", best["windows"]),
-        ("the same, with no workers", found["packed", 0], "filling three arrays with a constant", found["fill", 0]),
+        ("the same", best["packed"], "one core filling three arrays with a constant", found["fill", 0]),
+        ("the same, with no workers", found["packed", 0], "that same filling", found["fill", 0]),
     ]:
         row(work, figure(mine), f"{peer}: {figure(rate)}", mine / rate)
 
@@ -174,11 +175,11 @@ def fullness(folder):
 
 
 def tokenizing(folder):
-    texts = sections()[::3]
+    texts = sections()
     pq.write_table(pa.table({"text": texts}), folder / "text.parquet")
-    table, count = bl.Table(folder / "text.parquet"), int(real_documents(folder).lengths[::3].sum())
+    table, count = bl.Table(folder / "text.parquet"), int(real_documents(folder).lengths.sum())
 
-    # A tokenizer remembers words, so each round has a new one.
+    # A tokenizer remembers words, so each round has a new one. Ours includes starting the workers and the cache.
     def ours():
         encoder = tokenizer()
         with tempfile.TemporaryDirectory(dir=folder) as cache:
@@ -186,11 +187,10 @@ def tokenizing(folder):
 
     def theirs():
         encoder = tokenizer()
-        return count / seconds(
-            lambda: [encoder.encode_batch_fast(texts[n : n + 1000]) for n in range(0, len(texts), 1000)]
-        )
+        parts = (encoder.encode_batch_fast(texts[n : n + 1000]) for n in range(0, len(texts), 1000))
+        return count / seconds(lambda: drain(encoding.ids for part in parts for encoding in part))
 
-    mine, peer = medians({"ours": ours, "theirs": theirs}, 3).values()
+    mine, peer = medians({"ours": ours, "theirs": theirs}, warm_up=False).values()
     row("tokenizing into the cache, tokens/s", figure(mine), f"`encode_batch_fast`: {figure(peer)}", mine / peer)
 
 

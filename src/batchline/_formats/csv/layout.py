@@ -95,8 +95,8 @@ def _find_delimiter(
     name: str, data: bytes, skip: int, given: str | None, options: CsvOptions
 ) -> tuple[str, list[_Row]]:
     """The delimiter, and the first rows as it splits them."""
-    quote = options.quote
-    samples = {each: _sample(name, data, each, quote, skip) for each in given or _DELIMITERS.replace(quote, "")}
+    present = [each for each in _DELIMITERS if each != options.quote and each.encode() in data] or [NO_DELIMITER]
+    samples = {each: _sample(name, data, each, options.quote, skip) for each in given or present}
     if "\t" in samples and options.quotechar is None:  # here a quote mark may be plain text
         samples["\t"] = max(samples["\t"], _sample(name, data, "\t", "", skip), key=_agreement)
     if given:
@@ -105,7 +105,7 @@ def _find_delimiter(
     rows = samples[best]
     said_one = len(options.names) == 1 or (options.header_line and len(rows[0].cells) == 1)
     if said_one or _is_one_column(rows) or _has_no_title(name, data, best, rows):
-        rows = _sample(name, data, NO_DELIMITER, quote, skip)
+        rows = _sample(name, data, NO_DELIMITER, options.quote, skip)
         words = [row.cells[0].split() for row in rows if not _is_note(row.cells)][:20]
         even = not said_one and len({len(row) for row in words}) == 1 and len(words[0]) > 1
         if even and any(all(map(_NUMBER.fullmatch, column)) for column in zip(*words[1:], strict=True)):
@@ -114,9 +114,10 @@ def _find_delimiter(
                 "delimiter=' ', or delimiter=',' if it has one column"
             )
         return NO_DELIMITER, rows
-    if best != "\t" and _agreement(samples[rivals[0]]) == (True, 1) and f"{rivals[0]} " not in "".join(rows[0].cells):
-        doubt = f"line {rows[0].line} of {name} and those below are split at {best!r}, but {rivals[0]!r} fits too"
-        warnings.warn(f"{doubt}; say which is meant with delimiter=", stacklevel=2)
+    for rival in rivals[:1] if best != "\t" else ():
+        if _agreement(samples[rival]) == (True, 1) and f"{rival} " not in "".join(rows[0].cells):
+            doubt = f"line {rows[0].line} of {name} and those below are split at {best!r}, but {rival!r} fits too"
+            warnings.warn(f"{doubt}; say which is meant with delimiter=", stacklevel=2)
     return best, rows
 
 
