@@ -16,7 +16,7 @@ import numpy as np
 from harness import drain, fashion_mnist, figure, medians, rate, row, seconds
 
 import batchline as bl
-from batchline._context.timing import Probe
+from batchline._context.timing import LONGEST_GAP_SECONDS, Probe
 from batchline._loader.stats import Meter
 
 
@@ -144,7 +144,7 @@ def cost():
             meter.add_up()
 
     each = min(timeit.repeat(for_each_batch, number=10_000, repeat=5)) / 10_000
-    probing = min(timeit.repeat(lambda: probe.end(probe.begin()), number=200, repeat=5)) / 200 / 0.02
+    probing = min(timeit.repeat(lambda: probe.end(probe.begin()), number=200, repeat=5)) / 200 / LONGEST_GAP_SECONDS
     batch = 256 / medians({"": rate(bl.DataLoader(fashion_mnist(), 256, True), 60_000, 10)})[""]
     row("the timings' share of a batch of Fashion-MNIST arrays", f"{100 * (each / batch + probing):.1f} %")
 

@@ -1,6 +1,7 @@
 """The policy on simulated timings, and the loader under counts that change."""
 
 import itertools
+import os
 import random
 import time
 from typing import NamedTuple
@@ -112,6 +113,21 @@ def test_the_batches_stay_the_same_while_the_count_changes(monkeypatch, dataset,
         found = [(batch, loader.stats().workers) for _ in range(2) for batch in loader]
     assert same([batch for batch, _ in found], [*fixed, *fixed])
     assert len({count for _, count in found[:75]}) > 1
+
+
+def test_processes_that_run_are_kept_when_their_number_changes(monkeypatch):
+    counts = itertools.chain([3, 2], itertools.repeat(4))
+    monkeypatch.setattr(adaptive, "_WINDOW_SECONDS", 0)
+    monkeypatch.setattr(adaptive, "tuned", lambda *arguments: Tuning(next(counts)))
+    with bl.DataLoader(
+        range(10**5), transform=lambda _: (bl.worker_info().id, os.getpid()), num_workers="adaptive"
+    ) as loader:
+        seen = set()
+        for worker, pid in loader:
+            seen.add((worker.item(), pid.item()))
+            if len(seen) == 5:
+                break
+        assert sorted(worker for worker, _ in seen) == [0, 1, 2, 2, 3] and not loader.stats().restarts
 
 
 def test_it_grows_past_the_cores_for_samples_that_wait_and_remembers_that(monkeypatch):

@@ -11,7 +11,7 @@ from hypothesis.extra import numpy as hnp
 from support import check_promises, same
 
 import batchline as bl
-from batchline._native.core import Gather, address_of, empty
+from batchline._native.core import Gather, empty
 
 X, Y = np.arange(11 * 6, dtype=np.float32).reshape(11, 2, 3), np.arange(11)
 Pair = collections.namedtuple("Pair", "x y")
@@ -106,12 +106,12 @@ def test_a_subclass_with_its_own_getitem_is_not_bypassed():
 
 def test_batch_memory_is_reused_only_once_no_view_is_left():
     first = empty((100, 1000), np.uint8)
-    address, view = address_of(first), torch.from_numpy(first[3:5]).view(-1)
+    address, view = first.ctypes.data, torch.from_numpy(first[3:5]).view(-1)
     del first
     other = empty((100, 1000), np.uint8)
-    assert address_of(other) != address
+    assert other.ctypes.data != address
     del view
-    assert address_of(empty((100, 1000), np.uint8)) == address
+    assert empty((100, 1000), np.uint8).ctypes.data == address
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -203,6 +203,23 @@ def test_a_stored_state_stands_for_the_same_random_numbers_for_good():
     assert np.allclose(next(iter(loader))["draws"], GOLDEN["noisy"]["draws"], rtol=1e-12)
 
 
+def test_a_plain_loader_imports_no_feature_that_it_does_not_use():
+    """Each module adds about 1 % to the time that importing the loader takes."""
+    run_script("""
+        import sys, numpy as np
+        before = set(sys.modules)
+        import batchline as bl
+        list(bl.DataLoader(np.arange(9), 2))
+        added = set(sys.modules) - before
+        ours = {name.removeprefix("batchline.") for name in added if name.startswith("batchline.")}
+        packages = {"_collate", "_context", "_formats", "_loader", "_native", "_order", "_sources", "_transforms"}
+        assert {name.partition(".")[0] for name in ours} == {*packages, "_workers", "_errors", "_types"}, ours
+        assert not ours & {"_collate.pad", "_native.process", "_sources.chunked", "_workers.pickling"}, ours
+        assert len(ours) <= 62, sorted(ours)
+        assert not added & {"numpy.typing", "logging", "pathlib", "tempfile", "subprocess", "queue"}, added
+    """)
+
+
 def test_importing_and_loading_arrays_needs_nothing_heavy():
     run_script("""
         import sys, numpy as np, batchline as bl

@@ -76,7 +76,7 @@ def test_the_consumers_generators_are_never_disturbed(workers, normals):
 
 def test_numpy_is_seeded_alike_where_its_memory_cannot_be_reached(monkeypatch):
     expected = list(bl.DataLoader(Noisy(), 3, seed=0))
-    monkeypatch.setattr(seeding, "_twister_words", lambda bits: None)
+    monkeypatch.setattr(seeding, "_twisters", lambda bits: None)
     assert same(list(bl.DataLoader(Noisy(), 3, seed=0)), expected)
 
 
@@ -89,10 +89,9 @@ def test_a_mark_brings_the_generators_back_as_often_as_it_is_used(drawn, reachab
     def begin():
         random.seed(1), np.random.seed(1), torch.manual_seed(1), draw(drawn)
 
-    assert seeding._python_memory() is not None
+    assert seeding._twisters(np.random.get_bit_generator()) is not None
     if not reachable:
-        monkeypatch.setattr(seeding, "_twister_words", lambda bits: None)
-        monkeypatch.setattr(seeding, "_python_memory", lambda: None)
+        monkeypatch.setattr(seeding, "_twisters", lambda bits: None)
     begin()
     expected = draw(401)
     begin()

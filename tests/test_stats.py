@@ -145,5 +145,7 @@ VERDICTS = {
 @pytest.mark.parametrize(("timings", "passes", "config", "reading", "cause", "cure"), VERDICTS.values(), ids=VERDICTS)
 def test_the_verdict_on_given_timings(timings, passes, config, reading, cause, cure):
     totals = Stats(**{"batches": 1000, "elapsed_seconds": 10, "wait_seconds": 8, **timings})
-    verdict = judge(Meter(totals, passes=passes), config, reading, cores=4)
+    meter = Meter()
+    meter.totals, meter.passes = totals, passes
+    verdict = judge(meter, config, reading, cores=4)
     assert verdict.cause == cause and cure in f"{verdict.advice} num_workers={verdict.workers}"

@@ -18,7 +18,6 @@ from datasets_for_tests import Calls, Noisy, flat, on_linux
 from support import run_script, same
 
 import batchline as bl
-from batchline._native.core import address_of
 
 pytestmark = pytest.mark.usefixtures("no_leftovers")
 both = pytest.mark.parametrize("backend", ["threads", "processes"])
@@ -131,6 +130,23 @@ class Plain:
 DTYPES = "bool uint8 int16 uint32 int64 float16 bfloat16 float64 complex64 float8_e4m3fn"
 
 
+def test_a_worker_keeps_what_a_tensor_is_beyond_its_numbers():
+    def load(_):
+        tagged = torch.ones(3)
+        tagged.tag = "mine"
+        return tagged, torch.ones(3, requires_grad=True), torch.tensor([2j]).conj().imag, torch.tensor(True)
+
+    [(tagged, leaf, negative, single)] = bl.DataLoader(Calls(1, load), None, num_workers=1)
+    assert tagged.tag == "mine" and leaf.requires_grad and negative.tolist() == [-2] and single.shape == ()
+
+
+@pytest.mark.parametrize("kind", [np.asarray, torch.from_numpy])
+def test_a_batch_larger_than_the_caches_is_copied_whole(kind):
+    rows = np.random.default_rng(0).integers(256, size=(9, 1_000_003), dtype=np.uint8)
+    [batch] = bl.DataLoader(Calls(9, lambda index: kind(rows[index])), 9, num_workers=1)
+    assert np.array_equal(batch, rows)
+
+
 def test_everything_travels_and_arrives_writable():
     class Local:
         pass
@@ -177,7 +193,7 @@ def test_shared_memory_is_reused_grows_and_never_changes_under_a_view():
     kept, addresses = {}, set()
     for step, batch in enumerate(bl.DataLoader(dataset, 2, num_workers=2)):
         assert (batch == [[2 * step], [2 * step + 1]]).all()
-        addresses.add(address_of(batch))
+        addresses.add(batch.ctypes.data)
         if step % 10 == 0:
             kept[step] = torch.from_numpy(batch[1, 5:9])
     assert all((view == 2 * step + 1).all() for step, view in kept.items()) and len(addresses) < 45
@@ -199,7 +215,7 @@ def test_a_batch_that_the_workers_code_keeps_is_not_overwritten():
 
 def test_keeping_the_labels_does_not_keep_the_images():
     loader = bl.DataLoader(Calls(60, lambda i: (np.zeros(200_000), np.full(4000, i))), num_workers=1)
-    kept = [(address_of(images), labels) for images, labels in loader]
+    kept = [(images.ctypes.data, labels) for images, labels in loader]
     assert len({address for address, _ in kept}) < 10 and [labels[0, 0] for _, labels in kept] == list(range(60))
 
 

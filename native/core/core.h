@@ -24,6 +24,18 @@ inline nb::object checked(PyObject* result) {
   return nb::steal(result);
 }
 
+inline nb::object dtype_of(int type) { return checked(reinterpret_cast<PyObject*>(PyArray_DescrFromType(type))); }
+inline PyArray_Descr* descr_of(nb::handle dtype) { return reinterpret_cast<PyArray_Descr*>(dtype.ptr()); }
+
+// The memory of an array or tensor. `type` is NumPy's number for a built-in type, or -1.
+struct Contiguous {
+  const char* data;
+  size_t bytes;
+  int ndim;
+  const npy_intp* shape;
+  int type;
+};
+
 // Any integers as a contiguous int64 array; one that is already such is not copied.
 struct Integers {
   explicit Integers(nb::handle object) {
@@ -51,13 +63,23 @@ void copy_rows(char* out, const std::vector<const char*>& sources, size_t bytes)
 // The arrays stacked in batch memory, or None unless all are plain, contiguous and alike.
 nb::object stack(nb::handle sequence);
 
+// Until `use_torch` has been called, nothing counts as a tensor for these two.
+// Whether this is a tensor that is no more than contiguous numbers in main memory, of a type that NumPy has.
+bool plain_tensor(nb::handle object, Contiguous& out);
+// Small, plain tensors stacked in batch memory, or None.
+nb::object stacked_tensors(nb::handle tuple);
+
+nb::object from_numpy(nb::handle array);
+
 void bind_bus_guard(nb::module_& m);
 void bind_flat(nb::module_& m);
+void bind_generators(nb::module_& m);
 void bind_keys(nb::module_& m);
 void bind_memory(nb::module_& m);
 void bind_gather(nb::module_& m);
 void bind_gatherers(nb::module_& m);
 void bind_samples(nb::module_& m);
+void bind_slots(nb::module_& m);
 void bind_stack(nb::module_& m);
 void bind_tensors(nb::module_& m);
 

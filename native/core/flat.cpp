@@ -1,4 +1,4 @@
-// The commonest collation in one call: like dicts or tuples of arrays and numbers.
+// The commonest collation in one call: like dicts or tuples of arrays, tensors and numbers.
 #include <vector>
 
 #include "core.h"
@@ -33,7 +33,7 @@ nb::object collate_column(nb::handle column) {
       return true;
     });
   }
-  return stack(column);
+  return PyArray_Check(first) ? stack(column) : stacked_tensors(column);
 }
 
 // A field's value in each sample, or None if one lacks it. `key` is null for tuples.
@@ -71,15 +71,14 @@ nb::object collate_flat(nb::handle sequence, nb::callable otherwise) {
   }
 
   nb::object batch = checked(dicts ? PyDict_New() : PyList_New(0));
-  bool all_native = true;
   for (Py_ssize_t f = 0; f < fields; ++f) {
     const nb::object key = dicts ? nb::borrow(PyList_GET_ITEM(keys.ptr(), f)) : nb::int_(f);
     nb::object value = collate_column(columns[f]);
-    if (value.is_none()) value = otherwise(nb::make_tuple(key), columns[f]), all_native = false;
+    if (value.is_none()) value = otherwise(nb::make_tuple(key), columns[f]);
     if ((dicts ? PyDict_SetItem(batch.ptr(), key.ptr(), value.ptr()) : PyList_Append(batch.ptr(), value.ptr())) < 0)
       throw nb::python_error();
   }
-  return nb::make_tuple(dicts ? batch : checked(PyList_AsTuple(batch.ptr())), all_native);
+  return dicts ? batch : checked(PyList_AsTuple(batch.ptr()));
 }
 
 }  // namespace

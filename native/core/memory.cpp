@@ -109,10 +109,6 @@ nb::object empty(int ndim, const npy_intp* shape, PyArray_Descr* dtype) {
 
 void bind_memory(nb::module_& m) {
   m.def("empty", &empty_from_python, nb::arg("shape"), nb::arg("dtype"));
-  m.def("address_of", [](nb::handle array) {
-    if (!PyArray_Check(array.ptr())) throw nb::type_error("expected a NumPy array");
-    return reinterpret_cast<uintptr_t>(PyArray_DATA(array_of(array)));
-  });
   m.def("free_idle_memory", [] {
     const std::lock_guard lock(idle_mutex);
     trim(0, 0);

@@ -25,4 +25,6 @@ NB_MODULE(core, m) {
   bl::bind_stack(m);
   bl::bind_tensors(m);
   bl::bind_flat(m);
+  bl::bind_generators(m);
+  bl::bind_slots(m);
 }

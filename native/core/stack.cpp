@@ -11,10 +11,26 @@ namespace bl {
 namespace {
 
 constexpr size_t kWorthReleasing = 256 << 10;  // bytes
+constexpr size_t kLargeRow = 32 << 10, kUncachedBatch = 8 << 20;
 
 bool plain(PyObject* object) {
   if (!PyArray_CheckExact(object)) return false;
   return PyArray_IS_C_CONTIGUOUS(array_of(object)) && PyArray_ISNOTSWAPPED(array_of(object));
+}
+
+// A batch that is larger than the caches waits for memory. Four streams, with their lines asked for early on both
+// sides, keep more requests in flight than memcpy does.
+void copy_uncached(char* out, const char* from, size_t bytes) {
+  constexpr size_t kLine = 64, kStreams = 4, kAhead = 8 * kLine;
+  const size_t part = bytes / kStreams / kLine * kLine, whole = kStreams * part;
+  for (size_t start = 0; start < part; start += kLine) {
+    for (size_t at = start; at < whole; at += part) {
+      __builtin_prefetch(from + at + kAhead);
+      __builtin_prefetch(out + at + kAhead, 1);
+      memcpy(out + at, from + at, kLine);
+    }
+  }
+  memcpy(out + whole, from + whole, bytes - whole);
 }
 
 }  // namespace
@@ -22,6 +38,10 @@ bool plain(PyObject* object) {
 void copy_rows(char* out, const std::vector<const char*>& sources, size_t bytes) {
   const size_t count = sources.size(), ahead = rows_ahead(bytes);
   NoGil nogil(bytes * count >= kWorthReleasing);
+  if (bytes >= kLargeRow && bytes * count >= kUncachedBatch) {
+    for (size_t i = 0; i < count; ++i) copy_uncached(out + i * bytes, sources[i], bytes);
+    return;
+  }
   for (size_t i = 0; i < count; ++i) copy_row(out + i * bytes, sources[i], sources[std::min(i + ahead, count - 1)], bytes);
 }
 

@@ -40,13 +40,14 @@ struct Mapping {
   ~Mapping() { munmap(data, size); }
 
   // One call in place of a fault for every page. It is only a hint, and older kernels refuse it.
+  // Asking to read maps existing pages many at a time, and shared memory needs no second fault to be written.
   void populate([[maybe_unused]] size_t start, size_t stop) const {
     if (start > stop || stop > size) throw nb::value_error("outside the mapping");
 #ifdef __linux__
-    constexpr int kPopulateWrite = 23;
+    constexpr int kPopulateRead = 22;
     start -= start % size_t(getpagesize());
     bl::NoGil nogil;
-    madvise(static_cast<char*>(data) + start, stop - start, kPopulateWrite);
+    madvise(static_cast<char*>(data) + start, stop - start, kPopulateRead);
 #endif
   }
 

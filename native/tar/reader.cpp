@@ -214,7 +214,7 @@ class Reader {
     return result;
   }
 
-  bool fill(Indices indices, nb::list specs, bool whole) const {
+  bool fill(Indices indices, nb::list specs, bool whole, bool ordered) const {
     if (!indices.size()) return false;
     Plan plan = locate(indices.data(), indices.size());
     std::deque<Column> columns;
@@ -224,9 +224,10 @@ class Reader {
       Sample& sample = plan.samples[slot];
       const Index& index = sample.shard->index();
       if (whole && size_t(index.end(sample.row) - index.begin(sample.row)) != columns.size()) return false;
+      const Place* next = index.begin(sample.row);
       for (Column& column : columns) {
         const Place* place = column.choice.find(sample).first;
-        if (!place) return false;
+        if (!place || (ordered && place != next++)) return false;
         if (!column.rows) {
           nb::borrow<nb::list>(column.into).append(plan.add_bytes(sample, *place));
           continue;
@@ -285,7 +286,7 @@ void bind_reader(nb::module_& module) {
       .def("names", &Reader::names)
       .def("origins", &Reader::origins)
       .def("samples", &Reader::samples, nb::arg("indices"), nb::arg("wanted").none())
-      .def("fill", &Reader::fill);
+      .def("fill", &Reader::fill, nb::arg("indices"), nb::arg("columns"), nb::arg("whole"), nb::arg("ordered") = false);
 }
 
 }  // namespace bl::tar

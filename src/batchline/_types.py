@@ -3,7 +3,6 @@
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 # What a dataset or stream gives, or any field of that.
 Sample: TypeAlias = Any
@@ -12,4 +11,5 @@ Batch: TypeAlias = Any
 # What `state_dict()` gives. It may hold whatever the user's own sampler or stream saves.
 StateDict: TypeAlias = dict[str, Any]
 
-Indices: TypeAlias = NDArray[np.int64]
+# Not `NDArray`, since importing `numpy.typing` would add a twentieth to the time that importing the loader takes.
+Indices: TypeAlias = np.ndarray[tuple[Any, ...], np.dtype[np.int64]]

@@ -242,3 +242,23 @@ def test_a_state_carries_its_order_between_plain_and_compressed_copies(tmp_path)
         second = bl.DataLoader(bl.Shards(after, ["cls"]), 2, shuffle=True, rank=0, world_size=3)
         second.load_state_dict(first.state_dict())
         assert same(list(second), list(batches))
+
+
+@pytest.mark.parametrize("decode", [True, False])
+@pytest.mark.parametrize("fields", [None, ("cls", "__key__", "one.npy", "npy;other.npy", "json")])
+@pytest.mark.parametrize("odd", [None, "order", "shape"])
+def test_many_samples_are_those_that_come_one_by_one(tmp_path, decode, fields, odd):
+    def members(n):
+        found = [
+            member(f"{n}.npy", npy(np.full((3 if (n, odd) == (5, "shape") else 2, 2), n))),
+            member(f"{n}.one.npy", npy(np.int64(n))),
+            member(f"{n}.cls", b"%d" % n),
+            member(f"{n}.json", b"[%d]" % n),
+        ]
+        return b"".join(found[::-1] if (n, odd) == (5, "order") else found)
+
+    shards = bl.Shards(saved(tmp_path / "a.tar", archive(*map(members, range(12)))), fields, decode)
+    together = shards.__getitems__(range(12))
+    assert repr(together) == repr([shards[n] for n in range(12)])
+    values = together[3] if fields else together[3].values()
+    assert all(value.flags.owndata for value in values if isinstance(value, np.ndarray))

@@ -26,8 +26,8 @@ def collate(samples: Sequence[Sample]) -> Batch:
     """
     if not len(samples):
         raise ValueError("cannot collate an empty list of samples")
-    batch, only_arrays = collate_flat(samples, collate_at) or (collate_at((), samples), False)
-    return batch if only_arrays else one_kind(batch)
+    batch = collate_flat(samples, collate_at)
+    return one_kind(collate_at((), samples) if batch is None else batch)
 
 
 collate._user_code = False  # type: ignore[attr-defined]

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from batchline._collate.tree import flat_kinds, is_tensor, leaves, map_leaves
+from batchline._collate.tree import is_tensor, leaves, map_leaves
 from batchline._errors import require
-from batchline._native.core import empty, stack_tensors
+from batchline._native.core import empty, flat_tensors, stack_tensors, use_torch
 from batchline._types import Batch, Sample
 
 if TYPE_CHECKING:
@@ -23,9 +23,9 @@ _SMALL_TENSOR = 64 << 10  # bytes: PyTorch copies larger ones on several threads
 
 
 @functools.cache
-@functools.cache
 def torch_module() -> ModuleType:
-    return require("torch", "torch")
+    use_torch(torch := require("torch", "torch"))
+    return torch
 
 
 def to_tensor(leaf: Sample) -> Batch:
@@ -107,9 +107,9 @@ def is_plain_tensor(tensor: "torch.Tensor") -> bool:
 
 def stack_into(out: "torch.Tensor", tensors: Sequence[Sample]) -> bool:
     """Do what `torch.stack` does and say so, if the tensors are like the rows of `out`, and need no gradient."""
-    if out.nbytes <= _SMALL_TENSOR * len(tensors) and stack_tensors(tensors, out):
-        return True
     torch, dtype = torch_module(), out.dtype
+    if (out.nbytes <= _SMALL_TENSOR * len(tensors) or torch.get_num_threads() == 1) and stack_tensors(tensors, out):
+        return True
     # With `out`, torch would cast other types down in silence. It refuses other shapes and gradients itself.
     if all(type(tensor) is torch.Tensor and tensor.dtype is dtype for tensor in tensors):
         with contextlib.suppress(RuntimeError):
@@ -117,11 +117,18 @@ def stack_into(out: "torch.Tensor", tensors: Sequence[Sample]) -> bool:
     return False
 
 
+def to_tensors(batch: Batch) -> Batch:
+    flat = flat_tensors(batch, True)
+    return map_leaves(to_tensor, batch) if flat is None else flat
+
+
 def one_kind(batch: Batch) -> Batch:
     """The batch with tensors throughout, if it holds any."""
     if "torch" not in sys.modules:
         return batch
-    if type(batch) in (dict, tuple) and (kinds := flat_kinds(batch)):
-        return batch if len(kinds) == 1 else map_leaves(to_tensor, batch)
+    if (flat := flat_tensors(batch, False)) is not None:
+        return flat
     found = leaves(batch)
-    return map_leaves(to_tensor, batch) if 0 < sum(map(is_tensor, found)) < len(found) else batch
+    if tensors := sum(map(is_tensor, found)):
+        torch_module()  # for the next batch
+    return map_leaves(to_tensor, batch) if 0 < tensors < len(found) else batch

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import operator
 import sys
 from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
 from typing import TypeAlias
@@ -87,24 +86,11 @@ def _rebuild_mutable(like: MutableMapping[Key, Sample], items: dict[Key, Sample]
     return clone
 
 
-def flat_kinds(batch: Sample) -> set[type]:
-    """The types in a dict or tuple that holds only plain arrays and tensors; else an empty set."""
-    kinds = set(map(type, batch.values() if type(batch) is dict else batch))
-    return kinds if kinds <= {np.ndarray, getattr(sys.modules.get("torch"), "Tensor", None)} else set()
-
-
 def map_leaves(function: Callable[[Sample], Sample], value: Sample, depth: int = 0) -> Sample:
     """Apply `function` to every leaf but plain numbers and text. A container in which nothing changed is kept."""
     kind = type(value)
     if kind is np.ndarray or kind.__name__ == "Tensor":
         return function(value)
-    if (kind is dict or kind is tuple) and flat_kinds(
-        value
-    ):  # the commonest batch, whose walk costs as much as its copy
-        items = value.values() if kind is dict else value
-        if all(map(operator.is_, mapped := list(map(function, items)), items)):
-            return value
-        return dict(zip(value, mapped, strict=True)) if kind is dict else tuple(mapped)
     if kind in _PLAIN or (kind is list and _PLAIN.issuperset(map(type, value))):
         return value
     # A tuple that can move itself, such as a PackedSequence, knows which of its fields must stay behind.

@@ -8,15 +8,16 @@ from typing import NamedTuple, TypeAlias
 
 # A sample that is quicker is not worth describing. A batch that was read whole is described from ten times this.
 SLOW_SECONDS = 1e-3
-_SECONDS_BETWEEN_PROBES = 0.02
+# Probes come often at first, for a short run's sake, and then seldom enough to cost nothing.
+_FIRST_GAP_SECONDS, LONGEST_GAP_SECONDS = 0.01, 0.1
 
 
 class Detail(NamedTuple):
     """What is too costly to find for every batch."""
 
     slowest: tuple[float, str] | None = None
-    probed: float = 0.0  # the seconds for which the thread was watched
-    blocked: float = 0.0  # of those, the ones in which it neither ran nor waited for a core
+    probed: float = 0.0  # the seconds for which the thread was watched, less those in which it waited for a core
+    blocked: float = 0.0  # of those, the ones in which it did not run
     steps: tuple[tuple[str, float], ...] = ()  # the seconds in each named step, since the last probe
 
 
@@ -57,25 +58,23 @@ class Probe:
     """Watches a batch now and then, to tell waiting from computing. Call `begin` once the clock has passed `due`."""
 
     def __init__(self, steps: StepTimes | None = None) -> None:
-        self.due, self._steps = 0.0, steps
+        self.due, self._gap, self._steps = 0.0, _FIRST_GAP_SECONDS, steps
 
     def __reduce__(self) -> tuple[object, ...]:
         return Probe, (self._steps,)  # another machine has another clock
 
     def begin(self) -> tuple[float, float]:
-        active, now = _active_seconds(), time.perf_counter()
-        self.due = now + _SECONDS_BETWEEN_PROBES
-        return active, now
+        self.due, self._gap = time.perf_counter() + self._gap, min(1.3 * self._gap, LONGEST_GAP_SECONDS)
+        return _unqueued_seconds(), time.thread_time()
 
     def end(self, begun: tuple[float, float]) -> Detail:
-        active, seconds = _active_seconds() - begun[0], time.perf_counter() - begun[1]
-        blocked = max(0.0, seconds - active)
-        return Detail(None, seconds, blocked, () if self._steps is None else self._steps.take())
+        ran, seconds = time.thread_time() - begun[1], _unqueued_seconds() - begun[0]
+        return Detail(None, max(seconds, ran), max(0.0, seconds - ran), self._steps.take() if self._steps else ())
 
 
-def _active_seconds() -> float:
-    """How long this thread has run, or waited for a core: too many workers must not pass for slow storage."""
-    running, queued = time.thread_time(), 0
+def _unqueued_seconds() -> float:
+    """A clock that stops while this thread waits for a core: too many workers must not pass for slow storage."""
     with contextlib.suppress(OSError), open("/proc/thread-self/schedstat", "rb", 0) as file:
-        queued = int(file.read(80).split()[1])
-    return running + queued / 1e9
+        queued = int(file.read(80).split()[1]) / 1e9
+        return time.perf_counter() - queued
+    return time.perf_counter()

@@ -1,7 +1,10 @@
 """Telling the user's objects from ours, and from other libraries' without importing those."""
 
 import sys
-from typing import Protocol, TypeGuard
+from typing import TYPE_CHECKING, Protocol, TypeGuard
+
+if TYPE_CHECKING:
+    from jax.sharding import Sharding
 
 
 class Stateful(Protocol):
@@ -21,6 +24,10 @@ def length_of(thing: object) -> int | None:
         return len(thing)  # type: ignore[arg-type]
     except (TypeError, NotImplementedError):
         return None
+
+
+def is_sharding(device: object) -> "TypeGuard[Sharding]":
+    return is_a(device, "jax.sharding", "Sharding")
 
 
 def is_ours(thing: object) -> bool:

@@ -6,7 +6,7 @@ from types import ModuleType
 
 import numpy as np
 
-from batchline._collate.tensors import to_array, to_tensor, torch_module
+from batchline._collate.tensors import to_array, to_tensors, torch_module
 from batchline._collate.tree import map_leaves
 from batchline._device.sharding import GlobalArrays, GlobalRows, for_axes
 from batchline._errors import require
@@ -27,7 +27,7 @@ def converter(
         return lambda batch: arrays.checked(map_leaves(partial(_to_jax, jax, arrays.put), batch))
     if output == "torch":
         torch_module()
-    return partial(map_leaves, to_tensor if output == "torch" else to_array)
+    return to_tensors if output == "torch" else partial(map_leaves, to_array)
 
 
 def jax_device(device: object) -> object:

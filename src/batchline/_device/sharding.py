@@ -1,21 +1,17 @@
 """JAX shardings: which rows of a global batch this process holds, and those rows as a global array."""
 
 import sys
-from typing import TYPE_CHECKING, NamedTuple, TypeGuard
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from batchline._collate.tree import leaves
-from batchline._context.user_code import is_a
+from batchline._context.user_code import is_a, is_sharding
 from batchline._types import Batch
 
 if TYPE_CHECKING:
     import jax
     from jax.sharding import Sharding
-
-
-def is_sharding(device: object) -> "TypeGuard[Sharding]":
-    return is_a(device, "jax.sharding", "Sharding")
 
 
 def for_axes(device: object, axes: int) -> object:

@@ -21,7 +21,8 @@ class Tuner:
     def __init__(self, meter: Meter) -> None:
         self._meter = meter
         self._tuning: Tuning | None = None
-        self._start: np.ndarray | None = None  # the totals when the window began; `None` while new workers warm up
+        self._warm = False  # whether the workers of this count have had time to start
+        self._start: np.ndarray | None = None  # the totals when the window began
         self._seconds = _WINDOW_SECONDS
         self.due = 0  # the number of batches at which `observe` has something to do
 
@@ -37,10 +38,10 @@ class Tuner:
                 return self.count(least)  # the workers of the last count are still finishing
             self._tuning = Tuning(config.count)
         # Workers tend to finish together, so a window is whole rounds of one batch from each.
-        if self._start is None:
-            self._start, self.due = np.zeros(0), done + 2 * rounds
+        if not self._warm:
+            self._warm, self.due = True, done + 2 * rounds
             return config.count
-        if not len(self._start):
+        if self._start is None:
             self._start, self.due = totals, done + 4 * rounds
             return config.count
         batches, elapsed, waited, work, probed, blocked = totals - self._start
@@ -55,7 +56,7 @@ class Tuner:
             self._start, self.due = totals, done + 4 * rounds
             self._seconds = min(1.5 * self._seconds, _LONGEST_WINDOW_SECONDS)
         else:
-            self._start, self._seconds = None, _WINDOW_SECONDS
+            self._warm, self._start, self._seconds = False, None, _WINDOW_SECONDS
         return self._tuning.workers
 
     def _totals(self) -> np.ndarray:

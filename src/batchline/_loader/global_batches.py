@@ -3,27 +3,25 @@
 import contextlib
 import sys
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from batchline._collate.fieldwise import functions_in
 from batchline._collate.pad import Pad
 from batchline._collate.records import PadRecords
 from batchline._context.ranks import Ranks
-from batchline._device.sharding import GlobalRows, is_sharding, process_share
+from batchline._device.sharding import GlobalRows, process_share
 from batchline._loader.options import Batching
 from batchline._loader.processing import Processing
 from batchline._loader.producer import EpochLength
 
+if TYPE_CHECKING:
+    from jax.sharding import Sharding
+
 _WHY = "device= is a sharding that spans processes, whose batches must all have one shape"
 
 
-def spans_processes(device: object) -> bool:
-    return is_sharding(device) and not device.is_fully_addressable
-
-
-def checked_rows(device: object, given: Ranks | None, batch_size: int | None) -> GlobalRows | None:
+def checked_rows(device: "Sharding", given: Ranks | None, batch_size: int | None) -> GlobalRows | None:
     """This process's rows of a global batch; `None` where the ranks that were `given` decide what it loads."""
-    if not is_sharding(device) or device.is_fully_addressable:
-        return None
     if given is not None:
         # Some processes may together be one rank, with others under a sharding of their own.
         if len({each.process_index for each in device.device_set}) < sys.modules["jax"].process_count():

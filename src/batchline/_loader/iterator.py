@@ -4,9 +4,9 @@ import contextlib
 import sys
 import threading
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from time import perf_counter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from batchline._context.bad_samples import log_bad_sample
 from batchline._errors import EmptyError, Error
@@ -28,17 +28,16 @@ _MOST_PENDING = 512
 DROPPED, END = object(), object()
 
 
-@dataclass(frozen=True, slots=True)
-class LoaderContext:
+class LoaderContext(NamedTuple):
     """What all of a loader's passes share."""
 
     tracker: EpochTracker
     ranks: Placement
     workers: WorkerConfig
     staging: Callable[[], Staging] | None
-    errors: ErrorPolicy = field(default_factory=ErrorPolicy)
-    manager: WorkerManager = field(default_factory=WorkerManager)
-    meter: Meter = field(default_factory=Meter)
+    manager: WorkerManager
+    meter: Meter
+    errors: ErrorPolicy = ErrorPolicy()
     tuner: "Tuner | None" = None
 
     def settled(self, producer: BatchProducer, off_thread: bool = False) -> WorkerConfig:

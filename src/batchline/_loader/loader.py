@@ -2,13 +2,12 @@
 
 import weakref
 from collections.abc import AsyncIterator, Iterator, Mapping
-from dataclasses import replace
 from typing import Literal, Self, cast
 
 from batchline._collate.fieldwise import Spec
 from batchline._context.ranks import Ranks
+from batchline._context.user_code import is_sharding
 from batchline._errors import EmptyError, Error, integer
-from batchline._loader.global_batches import check_shapes, checked_rows, spans_processes
 from batchline._loader.indexed import IndexedProducer
 from batchline._loader.iterator import EpochIterator, LoaderContext
 from batchline._loader.job import IndexedJob, WorkerInit
@@ -29,7 +28,7 @@ from batchline._loader.producer import SavingProducer, is_empty
 from batchline._loader.sampler_view import SamplerView
 from batchline._loader.staging import checked_staging
 from batchline._loader.state import parse
-from batchline._loader.stats import Stats
+from batchline._loader.stats import Meter, Stats
 from batchline._native.core import free_idle_memory
 from batchline._order.adapter import AnySampler
 from batchline._order.iterable import Keys, as_keys
@@ -38,6 +37,7 @@ from batchline._sources.adapt import as_dataset
 from batchline._sources.dataset import is_indexed
 from batchline._types import Batch, StateDict
 from batchline._workers.failure import Failure
+from batchline._workers.manager import WorkerManager
 from batchline._workers.numa import Numa
 from batchline._workers.protocol import WorkerConfig
 
@@ -127,10 +127,13 @@ class DataLoader:
         batching = batching.padded() if flag("pad_last", pad_last) else batching
         errors = ErrorPolicy.checked(on_error, max_errors)
         ranks = Placement(distributed, rank, world_size)
-        if rows := checked_rows(device, ranks.given, batching.batch_size):
-            ranks = Placement(None, rows.rank, rows.world_size)
-        if seed is None and spans_processes(device):
-            seed = 0  # replicas must agree, also where they are the only rank
+        rows = None
+        if is_sharding(device) and not device.is_fully_addressable:
+            from batchline._loader.global_batches import check_shapes, checked_rows
+
+            if rows := checked_rows(device, ranks.given, batching.batch_size):
+                ranks = Placement(None, rows.rank, rows.world_size)
+            seed = 0 if seed is None else seed  # replicas must agree, also where they are the only rank
         if worker_init_fn is not None and not callable(worker_init_fn):
             raise TypeError(f"worker_init_fn must be a function, not {worker_init_fn!r}")
         if worker_init_fn is not None and backend == "auto":
@@ -155,11 +158,11 @@ class DataLoader:
         if rows:
             check_shapes(rows, batching, processing, self._producer.length)
         staging = checked_staging(output, device, pin_memory, rows)
-        self._context = LoaderContext(self._tracker, ranks, workers, staging, errors)
+        self._context = LoaderContext(self._tracker, ranks, workers, staging, WorkerManager(), Meter(), errors)
         if workers.adaptive:
             from batchline._loader.adaptive import Tuner
 
-            self._context = replace(self._context, tuner=Tuner(self._context.meter))
+            self._context = self._context._replace(tuner=Tuner(self._context.meter))
         self._just_loaded: StateDict | None = None
         self._iterators: weakref.WeakSet[EpochIterator] = weakref.WeakSet()
 

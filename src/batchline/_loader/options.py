@@ -2,8 +2,8 @@
 
 import numbers
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Protocol, TypeAlias, runtime_checkable
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from batchline._context.ranks import Ranks, detect
 from batchline._errors import choice, integer
@@ -33,8 +33,7 @@ def flag(name: str, value: object) -> bool:
     return bool(value)
 
 
-@dataclass(frozen=True, slots=True)
-class Batching:
+class Batching(NamedTuple):
     """How the order is made and cut. `batch_size` is `None` for single samples, and under a batch sampler."""
 
     batch_size: int | None
@@ -85,7 +84,7 @@ class Batching:
         }
         if conflict := next((text for text, present in conflicts.items() if present), None):
             raise ValueError(f"pad_last=True cannot go with {conflict}")
-        return replace(self, pad_last=True)
+        return self._replace(pad_last=True)
 
     def partition(self, ranks: Ranks) -> RankPartition:
         size = self.batch_size or 1
@@ -131,8 +130,7 @@ class Placement:
         return ranks
 
 
-@dataclass(frozen=True, slots=True)
-class ErrorPolicy:
+class ErrorPolicy(NamedTuple):
     action: str = "raise"
     limit: int | float | None = None  # a count, or as a float a fraction of the epoch
 

@@ -3,11 +3,10 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 from time import perf_counter
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from batchline._context.running import WorkerInfo
-from batchline._context.user_code import is_a
-from batchline._device.sharding import GlobalRows, is_sharding
+from batchline._context.user_code import is_a, is_sharding
 from batchline._errors import choice
 from batchline._loader.options import flag
 from batchline._loader.producer import Loaded, Result, is_empty
@@ -16,6 +15,9 @@ from batchline._types import Batch
 from batchline._workers.failure import Failure
 from batchline._workers.manager import WorkerLease, WorkerManager
 from batchline._workers.protocol import AnyWorker, WorkerConfig
+
+if TYPE_CHECKING:
+    from batchline._device.sharding import GlobalRows
 
 
 class Staging(Protocol):
@@ -63,7 +65,7 @@ class _StagingJob:
 
 
 class DeviceStaging(Staging):
-    def __init__(self, output: str, device: object, pin: bool, rows: GlobalRows | None = None) -> None:
+    def __init__(self, output: str, device: object, pin: bool, rows: "GlobalRows | None" = None) -> None:
         from batchline._device.output import converter
 
         self._convert = converter(output, device, rows)
@@ -83,7 +85,7 @@ class DeviceStaging(Staging):
 
 
 def checked_staging(
-    output: str | None, device: object, pin_memory: bool, rows: GlobalRows | None = None
+    output: str | None, device: object, pin_memory: bool, rows: "GlobalRows | None" = None
 ) -> Callable[[], Staging] | None:
     """What makes each pass's staging, or `None` if batches go out as they are."""
     choice("output", output, None, "numpy", "torch", "jax")

@@ -1,7 +1,7 @@
 """What a loader counts and times."""
 
 from collections import Counter
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from typing import NamedTuple
 
 from batchline._context.timing import Timing
@@ -65,17 +65,16 @@ class Stats:
         return self._report or repr(self)
 
 
-@dataclass(slots=True)
 class Meter:
     """The running totals behind `Stats`. A batch's timing only joins `pending`, since adding it up would cost more."""
 
-    totals: Stats = field(default_factory=Stats)
-    pending: list[Timing] = field(default_factory=list)
-    config: WorkerConfig | None = None  # of the latest pass
-    passes: int = 0
-    probed: float = 0.0
-    blocked: float = 0.0
-    steps: Counter[str] = field(default_factory=Counter)
+    def __init__(self) -> None:
+        self.totals = Stats()
+        self.pending: list[Timing] = []
+        self.config: WorkerConfig | None = None  # of the latest pass
+        self.passes = 0
+        self.probed = self.blocked = 0.0
+        self.steps: Counter[str] = Counter()
 
     def add_up(self) -> Stats:
         totals, (pending, self.pending) = self.totals, (self.pending, [])

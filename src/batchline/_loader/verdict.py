@@ -1,6 +1,5 @@
 """From a loader's timings to the cause of the consumer's waiting, and a cure. `stats()` and `bench` share it."""
 
-import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,7 +7,7 @@ from batchline._loader.producer import INDEXED, MANY_READERS, ONE_READER
 from batchline._loader.stats import Meter, Stats
 from batchline._workers.cores import share_of_cores
 from batchline._workers.protocol import WorkerConfig
-from batchline._workers.tuning import NEGLIGIBLE_WAIT, WAITS, useful_workers
+from batchline._workers.tuning import NEGLIGIBLE_WAIT, WAITS, needed_workers, useful_workers
 
 _CHEAPER = {
     "read": "Read fewer fields, pack small files into shards, or give your dataset __getitems__ or __getbatch__.",
@@ -40,7 +39,7 @@ def report(meter: Meter, config: WorkerConfig, reading: str, may_adapt: bool) ->
         advice += f" Try num_workers={verdict.workers}" + (", or 'adaptive'." if adapts else ".")
     stats._report = (
         f"{stats.batches:,} batches ({stats.samples:,} samples) in {stats.elapsed_seconds:.3g} s, "
-        f"with {workers if config.count else 'no workers'}. The consumer waited {stats.wait_seconds:.3g} s "
+        f"with {workers if config.count else 'no workers'}. Your loop waited {stats.wait_seconds:.3g} s "
         f"({stats.wait_seconds / stats.elapsed_seconds:.0%}), {stats.startup_seconds:.3g} s of it for first batches.\n"
         f"Time in each stage, over all workers: {stages}.\n{advice}"
     )
@@ -61,7 +60,7 @@ def judge(meter: Meter, config: WorkerConfig, reading: str, cores: int | None = 
     if meter.passes > 1 and config.count and not config.persistent and stats.startup_seconds > 0.4 * waited:
         return Verdict(
             "startup",
-            f"The workers start again in each of the {meter.passes} epochs, and the consumer waits for that. "
+            f"The workers start again in each of the {meter.passes} epochs, and your loop waits for that. "
             "Try persistent_workers=True.",
         )
     outliers = [slow for slow in stats.slowest if slow.seconds > 5 * (work - slow.seconds) / stats.batches]
@@ -104,7 +103,7 @@ def _judge_work(meter: Meter, config: WorkerConfig, reading: str, stage: str, co
     if blocked > WAITS:
         cause += f". It waits {blocked:.0%} of that time, as for a disk or a network"
     # Enough to make batches as fast as the consumer takes them, and no more than can run.
-    needed = math.ceil(1.25 * meter.work_seconds / max(stats.elapsed_seconds - stats.wait_seconds, 1e-9))
+    needed = needed_workers(meter.work_seconds, stats.elapsed_seconds - stats.wait_seconds)
     count = min(max(needed, config.count + 1), useful_workers(blocked, cores))
     kind = "io" if blocked > WAITS else stage
     if stage == "read" and reading == ONE_READER:

@@ -1,5 +1,7 @@
 from array import array
 from collections.abc import Callable, Iterable, Sequence
+from random import Random
+from types import ModuleType
 from typing import TypeAlias
 
 import numpy as np
@@ -10,6 +12,9 @@ from batchline._types import Batch, Sample
 _Allocator: TypeAlias = Callable[[int], NDArray[np.uint8]]
 # For an array in a mapped file: views of the mapping with the bytes that they must start with, and the error if not.
 _Guard: TypeAlias = tuple[Sequence[tuple[np.ndarray, bytes]], Callable[[], Exception]]
+# A mapping of a slot, its address, and how many of its bytes may be used.
+_Usable: TypeAlias = tuple[object, int, int]
+_Reduced: TypeAlias = tuple[Callable[..., object], tuple[object, ...]]
 
 def mix(key: int, /, *words: int) -> int:
     """A new 64-bit key, from hashing in each word in turn."""
@@ -81,8 +86,60 @@ class SampleLoop:
 def run_steps(steps: tuple[Callable[[Sample], Sample], ...], seconds: array[float], value: Sample) -> Sample:
     """The value after each step in turn, whose time is added to its cell."""
 
-def address_of(array: np.ndarray, /) -> int: ...
 def collate_flat(
     samples: Sequence[Sample], otherwise: Callable[[tuple[Sample, ...], Sequence[Sample]], Batch], /
-) -> tuple[Batch, bool] | None:
-    """The batch of like dicts or tuples, else `None`; and whether no field had to go to `otherwise(path, values)`."""
+) -> Batch | None:
+    """The batch of like dicts or tuples, else `None`. Fields of other kinds go to `otherwise(path, values)`."""
+
+def use_torch(module: ModuleType, /) -> None:
+    """Make this module know tensors."""
+
+def flat_tensors(batch: Batch, always: bool, /) -> Batch | None:
+    """An array or tensor, or a dict or tuple of them, with tensors throughout: `always`, or if it has any.
+
+    `None` for any other batch, and where an array cannot become a tensor as it is.
+    """
+
+class Twisters:
+    """The global generators of `random` and NumPy, by the addresses of their states, which `owners` keep valid."""
+
+    def __init__(
+        self,
+        python: Random,
+        seed: Callable[[int], object],
+        owners: object,
+        python_words: int,
+        numpy_words: int,
+        numpy_normal: int,
+        /,
+    ) -> None: ...
+    def seed(self, key: int, torch: object, /) -> None:
+        """Seed both, and PyTorch's generator if one is given."""
+
+class SavedTwisters:
+    """Calling it puts the generators back as they were when it was made."""
+
+    def __init__(self, twisters: Twisters, torch: object, /) -> None: ...
+    def __call__(self) -> None: ...
+
+class SlotArena:
+    """A worker's writing of one result. `grow(size)` must make the slot's first `size` bytes usable."""
+
+    used: int
+
+    def __init__(self, grow: Callable[[int], _Usable], otherwise: Callable[[Sample], _Reduced], /) -> None: ...
+    def begin(self, ready: _Usable | None, /) -> None: ...
+    def end(self) -> list[object] | None:
+        """The base of the arrays that were given out, if any of them is still alive."""
+
+    def allocate(self, size: int, /) -> NDArray[np.uint8]: ...
+    def write(self, data: bytes, /) -> tuple[int, int]:
+        """Where the bytes start and stop."""
+
+    def reduce(self, value: Sample, /) -> _Reduced:
+        """For pickle: a plain array or tensor as its place in the slot, to which it is copied if need be."""
+
+def read_slot(
+    loads: Callable[[memoryview], Batch], owner: object, address: int, start: int, stop: int, copy_below: int, /
+) -> Batch:
+    """Unpickle a result. Its arrays are views that keep `owner` alive, but for small ones, which are copies."""

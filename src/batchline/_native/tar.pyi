@@ -38,6 +38,7 @@ class Reader:
         indices: NDArray[np.int64],
         columns: list[tuple[tuple[str, ...], np.ndarray | list[Sample], bytes | None]],
         whole: bool,
+        ordered: bool = False,
         /,
     ) -> bool:
         """Fill each (choice, list or array, header of its rows). False if a sample does not fit.

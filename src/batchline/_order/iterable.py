@@ -6,7 +6,6 @@ from itertools import islice
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from batchline._context.own_globals import OwnGlobals
 from batchline._context.seeding import default_generator
@@ -16,6 +15,7 @@ from batchline._types import Indices, Sample
 
 if TYPE_CHECKING:
     import torch
+    from numpy.typing import NDArray
 
 # A batch's indices. A dataset may well take other keys than integers, and those stay in a list.
 Keys: TypeAlias = Indices | list[Sample]
@@ -96,7 +96,7 @@ class IterableOrder:
         items = [self._items[position - self._first] for position in positions.tolist()]
         return items if self._sampler.batched else as_keys(items)
 
-    def near(self, positions: Indices, hashes: NDArray[np.uint64]) -> Indices:
+    def near(self, positions: Indices, hashes: "NDArray[np.uint64]") -> Indices:
         """For each position, another in its block, as the hashes choose."""
         starts = positions // BLOCK * BLOCK
         sizes = np.minimum(BLOCK, self._first + len(self._items) - starts)
@@ -109,7 +109,7 @@ def _batch(item: object) -> Keys:
     return as_keys(item)
 
 
-def other_than(positions: Indices, sizes: Indices | int, hashes: NDArray[np.uint64]) -> Indices:
+def other_than(positions: Indices, sizes: Indices | int, hashes: "NDArray[np.uint64]") -> Indices:
     """For each position in 0 … size-1 another, where there is one."""
     others = np.maximum(sizes - 1, 1)
     return (positions + 1 + (hashes >> np.uint64(1)).view(np.int64) % others) % sizes

@@ -1,10 +1,9 @@
 """How an epoch's positions are divided among steps and ranks. Pure arithmetic."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 
-@dataclass(frozen=True, slots=True)
-class RankPartition:
+class RankPartition(NamedTuple):
     """Each step takes a run of `batch_size × world_size` positions and gives them to the ranks in turn."""
 
     batch_size: int

@@ -3,11 +3,9 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import TypeAlias, cast
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, cast
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
 
 from batchline._errors import StateError
 from batchline._native.core import mix, mix_each
@@ -16,6 +14,9 @@ from batchline._order.iterable import BLOCK, IterableOrder, Keys, as_keys, other
 from batchline._order.partition import RankPartition
 from batchline._order.protocol import BatchSampler, Sampler
 from batchline._types import Indices
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, NDArray
 
 # Positions are planned this many at a time, since a call to a sampler costs more than a small batch's gather.
 _CHUNK = 1 << 14
@@ -102,22 +103,21 @@ class _RandomAccessOrder:
             raise ValueError(f"{name} was asked for {len(positions)} positions, and answered for {len(found)}")
         return found
 
-    def near(self, positions: Indices, hashes: NDArray[np.uint64]) -> Indices:
+    def near(self, positions: Indices, hashes: "NDArray[np.uint64]") -> Indices:
         return other_than(positions, self._total or 0, hashes)
 
 
 _Order: TypeAlias = IterableOrder | _RandomAccessOrder
 
 
-def _integers(name: str, values: ArrayLike) -> Indices:
+def _integers(name: str, values: "ArrayLike") -> Indices:
     array = np.asarray(values)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise TypeError(f"{name} must give a flat array of integers, not {array.dtype} of shape {array.shape}")
     return array.astype(np.int64, copy=False)
 
 
-@dataclass(frozen=True, slots=True)
-class Plan:
+class Plan(NamedTuple):
     """`length` is the dataset's, if it has one. `own_share` is (rank, world size) where the sampler is this rank's
     alone: then `partition` is for one rank, and the samples are keyed as if the ranks' orders were interleaved.
     """

@@ -9,7 +9,6 @@ from itertools import chain, compress
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from batchline._collate.default import collate_at
 from batchline._collate.tensors import is_plain_tensor, one_kind, raw_view, to_tensor, torch_module
@@ -24,6 +23,8 @@ from batchline._sources.protocol import NativeBatch, Source
 from batchline._types import Batch, Indices, Sample
 
 if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
     from batchline._sources.stored_array import StoredArray
 
 # Anything of the user's with a length and rows.
@@ -133,11 +134,11 @@ class Arrays(BuiltinDataset):
         return self._pack(tuple([_row(column, index) for column in self._columns]))
 
     @property
-    def __getbatch__(self) -> Callable[[ArrayLike], Batch] | None:
+    def __getbatch__(self) -> "Callable[[ArrayLike], Batch] | None":
         # The user's code, like our own draws, expects a random key for each sample.
         return None if self._user_code or draws_at_random(self) else self._batch
 
-    def _batch(self, indices: ArrayLike) -> Batch:
+    def _batch(self, indices: "ArrayLike") -> Batch:
         return self._batch_of(self._gather(indices), indices)
 
     def _as_source(self) -> Source:
@@ -164,7 +165,7 @@ class Arrays(BuiltinDataset):
     def _parts(self) -> list[object]:
         return self._columns
 
-    def _batch_of(self, rows: tuple[np.ndarray, ...], indices: ArrayLike = ()) -> Batch:
+    def _batch_of(self, rows: tuple[np.ndarray, ...], indices: "ArrayLike" = ()) -> Batch:
         if self._direct:
             return rows if self._tuples else self._pack(rows)
         gathered = iter(rows)

@@ -5,13 +5,14 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from batchline._order.basic import RandomSampler
 from batchline._order.protocol import Sampler
 from batchline._types import Indices
 
 if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
     from batchline._sources.chunked import ChunkedSource
 
 ChunkId: TypeAlias = tuple["ChunkedSource", int]
@@ -98,7 +99,7 @@ class ConcatLayout(ChunkLayout):
         return [chunk for part, inner in groups for chunk in self.parts[part].cached_chunks(inner)]
 
 
-def split_by_part(starts: Indices, indices: ArrayLike) -> tuple[list[tuple[int, Indices]], Indices]:
+def split_by_part(starts: Indices, indices: "ArrayLike") -> tuple[list[tuple[int, Indices]], Indices]:
     """Each part's number with its own indices, and where each of `indices` is among those laid end to end."""
     wanted = np.asarray(indices, np.int64)
     owners = starts.searchsorted(wanted, "right") - 1

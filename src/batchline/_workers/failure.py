@@ -7,7 +7,6 @@ import traceback
 
 from batchline._errors import WorkerError
 from batchline._workers.limits import ulimits_behind
-from batchline._workers.pickling import Pickler
 
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
@@ -38,6 +37,8 @@ class Failure:
         return Failure(_wrap(_summary(self.error)[:length], [], None))
 
     def __reduce__(self) -> tuple[object, ...]:
+        from batchline._workers.pickling import Pickler
+
         error = self.error
         try:
             pickled = Pickler()((error, error.args))

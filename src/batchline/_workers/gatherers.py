@@ -8,13 +8,16 @@ from batchline._native.core import Gatherers
 from batchline._workers.failure import Failure
 from batchline._workers.protocol import PendingTask, ResultT, TaskGathering, TaskT, WorkerConfig
 
+# The consumer gathers too while it waits. With quick gathers, the threads would empty a short queue meanwhile.
+_CHEAP_SECONDS, _CHEAP_GROUP = 3e-4, 4
+
 
 class GatherPool(Generic[TaskT, ResultT]):
     restarts = 0
-    group = 1
 
     def __init__(self, config: WorkerConfig, gathering: TaskGathering[TaskT, ResultT]) -> None:
         self._before, self._after = gathering
+        self.group, self._cheap_group = 1, _CHEAP_GROUP if config.groups else 1
         self._threads = Gatherers(config.count)
         self._pending: deque[PendingTask[TaskT, ResultT]] = deque()
 
@@ -28,7 +31,9 @@ class GatherPool(Generic[TaskT, ResultT]):
 
     def collect(self, timeout: float | None) -> None:
         pending = self._pending.popleft()
-        pending.finish(self._after(pending.task, *self._threads.take()))
+        rows, seconds = self._threads.take()
+        self.group = self._cheap_group if seconds < _CHEAP_SECONDS else 1
+        pending.finish(self._after(pending.task, rows, seconds))
 
     def busy(self) -> Sequence[tuple[int, TaskT, int]]:
         return ()

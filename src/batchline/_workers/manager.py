@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Protocol, cast
 
 from batchline._workers.failure import Failure
 from batchline._workers.limits import naming_ulimits
-from batchline._workers.prefetch import PrefetchQueue
 from batchline._workers.protocol import Interrupted, Job, Pool, ResultT, TaskT, WorkerConfig
 
 if TYPE_CHECKING:
+    from batchline._workers.prefetch import PrefetchQueue
+    from batchline._workers.processes import ProcessPool
     from batchline._workers.slots import Slots
 
 _handles: "weakref.WeakSet[_PoolHandle]" = weakref.WeakSet()
@@ -23,6 +24,8 @@ class _OpenQueue(Protocol):
     """A `PrefetchQueue`, whatever its job."""
 
     def take_restarts(self) -> int: ...
+
+    def give_up_pool(self) -> object: ...
 
     def interrupt(self) -> None: ...
 
@@ -39,12 +42,13 @@ class _PoolHandle:
         self._slots: Slots | None = None
         _handles.add(self)
 
-    def open(self, config: WorkerConfig, job: Job[TaskT, ResultT]) -> PrefetchQueue[TaskT, ResultT]:
+    def open(self, config: WorkerConfig, job: Job[TaskT, ResultT]) -> "PrefetchQueue[TaskT, ResultT]":
         if self.queue is None or self._started_for != (config, job):
+            from batchline._workers.prefetch import PrefetchQueue
+
             restarts = 0 if self.queue is None else self.queue.take_restarts()
-            self.shutdown()
             with naming_ulimits(f"starting {config.count} workers"):
-                pool = self._pool(config, job)
+                pool = self._resized(config, job) or self._pool(config, job)
             pool.restarts = restarts
             self.queue, self._started_for = PrefetchQueue(pool, config, job), (config, job)
             # Anew each time, to run before multiprocessing's own handler, which waits for workers without a limit.
@@ -52,7 +56,18 @@ class _PoolHandle:
             atexit.register(_shutdown_all)
         return cast("PrefetchQueue[TaskT, ResultT]", self.queue)
 
+    def _resized(self, config: WorkerConfig, job: Job[TaskT, ResultT]) -> Pool[TaskT, ResultT] | None:
+        """Processes are slow to start, so those that run are kept when only their number changes."""
+        if self.queue is None or self._started_for is None or config.backend != "processes":
+            return None
+        if self._started_for != (replace(config, count=self._started_for[0].count), job):
+            return None
+        pool = cast("ProcessPool[TaskT, ResultT]", self.queue.give_up_pool())
+        pool.resize(config)
+        return pool
+
     def _pool(self, config: WorkerConfig, job: Job[TaskT, ResultT]) -> Pool[TaskT, ResultT]:
+        self.shutdown()
         if config.backend == "threads":
             # Native threads cannot be timed out or bound.
             if config.timeout is None and config.numa is None and (gathering := job.gathering):
@@ -69,9 +84,7 @@ class _PoolHandle:
         from batchline._workers.processes import ProcessPool
         from batchline._workers.slots import Slots
 
-        idle = config.depth + config.count + 2
-        self._slots = self._slots or Slots(idle)
-        self._slots.keep_idle(idle)
+        self._slots = self._slots or Slots(config.depth + config.count + 2)
         return ProcessPool(config, job, self._slots)
 
     def shutdown(self) -> None:
@@ -133,7 +146,7 @@ class WorkerLease:
     def _adaptive(
         self, job: Job[TaskT, ResultT], tasks: Iterable[TaskT], following: Iterable[TaskT]
     ) -> Iterator[tuple[TaskT, ResultT | Failure]]:
-        """When another count is wanted, the workers finish what they have, and new ones take the rest."""
+        """When another count is wanted, the workers finish what they have, and that many take the rest."""
         left, ended = iter(tasks), False
 
         def while_wanted() -> Iterator[TaskT]:

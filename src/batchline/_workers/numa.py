@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from batchline._errors import WorkerError, choice, integer
-from batchline._native.process import bind_memory
 
 Topology = Mapping[int, frozenset[int]]
 
@@ -49,6 +48,8 @@ class Binding(NamedTuple):
 
     def apply(self) -> None:
         """Bind the calling thread, and the threads that it starts."""
+        from batchline._native.process import bind_memory
+
         os.sched_setaffinity(0, self.cores)
         bind_memory(self.nodes, self.interleave)
 

@@ -34,10 +34,11 @@ _copies: dict[int, type] = {}
 class Pickler:
     """For tasks and results. Arrays arrive writable, and tensors go as their bytes. It is for one thread."""
 
-    def __init__(self) -> None:
-        self._file = io.BytesIO()
+    def __init__(self, reduce: Callable[[Batch], Reduced] | None = None) -> None:
+        """`reduce`, if given, gets every array and tensor first."""
+        self._file, self._reduce = io.BytesIO(), reduce
         self._table = dict(copyreg.dispatch_table)
-        self._table[np.ndarray] = self._table[np.memmap] = self._array
+        self._table[np.ndarray] = self._table[np.memmap] = reduce or self._array
         self._table[types.MappingProxyType] = lambda mapping: (_read_only, (dict(mapping),))
         self._quick = pickle.Pickler(self._file, pickle.HIGHEST_PROTOCOL)
         self._quick.dispatch_table = self._table
@@ -48,11 +49,12 @@ class Pickler:
             self._modules = len(sys.modules)
             self._table.update(copyreg.dispatch_table)
             with contextlib.suppress(KeyError, AttributeError):  # PyTorch is not imported, or not fully yet
-                self._table[sys.modules["torch"].Tensor] = self._tensor
-        with contextlib.suppress(pickle.PicklingError, AttributeError):
-            pickled = self._with(self._quick, value)
-            if b"_main__" not in pickled:
+                self._table[sys.modules["torch"].Tensor] = self._reduce or self._tensor
+        try:
+            if b"_main__" not in (pickled := self._with(self._quick, value)):
                 return pickled
+        except (pickle.PicklingError, AttributeError):
+            pass
         by_value = _ByValuePickler(self._file, pickle.HIGHEST_PROTOCOL)
         by_value.dispatch_table = self._table
         return self._with(by_value, value)

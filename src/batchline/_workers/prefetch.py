@@ -102,6 +102,12 @@ class PrefetchQueue(Generic[TaskT, ResultT]):
         count, self._pool.restarts = self._pool.restarts, 0
         return count
 
+    def give_up_pool(self) -> Pool[TaskT, ResultT]:
+        """For another queue to use. No task of this one is wanted any more."""
+        self._drop(self._open)
+        self._drop(self._early)
+        return self._pool
+
     def interrupt(self) -> None:
         self._interrupted = True
         self._pool.wake()

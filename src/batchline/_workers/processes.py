@@ -121,7 +121,6 @@ class ProcessPool(RestartingPool[TaskT, ResultT]):
         self._slots = slots
         given = config.context or default_start_method()
         self._context = cast("DefaultContext", multiprocessing.get_context(given) if isinstance(given, str) else given)
-        self._bindings = bindings(config.numa, config.count)
         self._next_worker = 0
         self._measured: list[tuple[int, int]] = []  # each result's microseconds and bytes, since the group was chosen
         self._children: dict[int, _Child[TaskT, ResultT]] = {}
@@ -129,7 +128,21 @@ class ProcessPool(RestartingPool[TaskT, ResultT]):
         self._watched: dict[int, int] = {}
         self._wake_reader, self._wake_writer = socket.socketpair()
         self._watch.register(self._wake_reader, select.POLLIN)
-        self._spawn_all()
+        self.resize(config)
+
+    def resize(self, config: WorkerConfig) -> None:
+        """Start or end workers to reach another count. None may have a task that is still wanted."""
+        self._config, self._bindings, self.group = config, bindings(config.numa, config.count), 1
+        self._slots.keep_idle(config.depth + config.count + 2)
+        self._end([self._forget(number) for number in range(config.count, len(self._children))])
+        self._spawn_all(len(self._children))
+
+    def _forget(self, number: int) -> _Child[TaskT, ResultT]:
+        child = self._children.pop(number)
+        for fd in (child.fd, child.death):
+            self._watch.unregister(fd)
+            del self._watched[fd]
+        return child
 
     def _spawn(self, number: int) -> None:
         child = _Child(self._context, self._config.info(number), self._job, self._slots, self._bindings[number])
@@ -220,10 +233,7 @@ class ProcessPool(RestartingPool[TaskT, ResultT]):
             self.group = group
 
     def _replace(self, number: int) -> None:
-        child = self._children.pop(number)
-        for fd in (child.fd, child.death):
-            self._watch.unregister(fd)
-            del self._watched[fd]
+        child = self._forget(number)
         how = _how_it_ended(child.reap(time.monotonic() + _GRACE_SECONDS, self._slots))
         what = f"DataLoader worker {number} (pid {child.process.pid}) exited unexpectedly: {how}"
         slot = child.progress[SLOT]
@@ -246,6 +256,11 @@ class ProcessPool(RestartingPool[TaskT, ResultT]):
 
     def close(self) -> None:
         children, self._children = list(self._children.values()), {}
+        self._end(children)
+        self._wake_reader.close()
+        self._wake_writer.close()
+
+    def _end(self, children: list[_Child[TaskT, ResultT]]) -> None:
         for child in children:
             child.progress[STOP] = 1
             if child.progress[SLOT] == BOOTING and self._context.get_start_method() != "fork":
@@ -261,8 +276,6 @@ class ProcessPool(RestartingPool[TaskT, ResultT]):
                 threading.Thread(target=child.reap, args=(now + _GRACE_SECONDS, self._slots), daemon=True).start()
             except RuntimeError:  # the interpreter is ending
                 child.reap(now, self._slots)
-        self._wake_reader.close()
-        self._wake_writer.close()
 
 
 def _how_it_ended(code: int) -> str:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Generic, Protocol, TypeAlias, TypeVar
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from batchline._context.running import WorkerInfo
 from batchline._errors import Error
@@ -16,6 +15,8 @@ from batchline._workers.numa import Numa
 
 if TYPE_CHECKING:
     from multiprocessing.context import BaseContext
+
+    from numpy.typing import ArrayLike
 
 
 def is_free_threaded() -> bool:
@@ -39,16 +40,17 @@ ResultT_co = TypeVar("ResultT_co", covariant=True)
 
 # Gives a task's gather and its rows; and makes the task's result from what was gathered, and in what time.
 TaskGathering: TypeAlias = tuple[
-    Callable[[TaskT], tuple[Gather, ArrayLike]], Callable[[TaskT, tuple[np.ndarray, ...], float], ResultT]
+    Callable[[TaskT], tuple[Gather, "ArrayLike"]], Callable[[TaskT, tuple[np.ndarray, ...], float], ResultT]
 ]
 
 
-@dataclass(slots=True)
 class AnyWorker(Generic[T]):
     """Makes a task of any value."""
 
-    value: T
-    worker: None = None
+    worker = None
+
+    def __init__(self, value: T) -> None:
+        self.value = value
 
 
 class Job(Protocol[TaskT_contra, ResultT_co]):

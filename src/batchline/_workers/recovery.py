@@ -47,7 +47,7 @@ class RestartingPool(Generic[TaskT, ResultT]):
     def __init__(self, config: WorkerConfig, job: Job[TaskT, ResultT]) -> None:
         self.restarts, self.group = 0, 1
         self._config, self._job = config, job
-        self._failed_starts = [0] * config.count
+        self._failed_starts: dict[int, int] = {}
         self._last_restart = 0.0
         self._pickle = Pickler()
 
@@ -61,9 +61,9 @@ class RestartingPool(Generic[TaskT, ResultT]):
     def close(self) -> None:
         raise NotImplementedError
 
-    def _spawn_all(self) -> None:
+    def _spawn_all(self, first: int = 0) -> None:
         try:
-            for worker in range(self._config.count):
+            for worker in range(first, self._config.count):
                 self._spawn(worker)
         except BaseException:
             self.close()
@@ -92,7 +92,7 @@ class RestartingPool(Generic[TaskT, ResultT]):
     def _restart(self, death: WorkerDeath[TaskT, ResultT], unanswered: Iterable[InFlight[TaskT, ResultT]]) -> None:
         what, culprit, cause = death.what, death.culprit, death.cause and f". {death.cause}"
         if death.starting:
-            self._failed_starts[death.worker] += 1
+            self._failed_starts[death.worker] = self._failed_starts.get(death.worker, 0) + 1
             if self._failed_starts[death.worker] > 1:
                 raise WorkerError(f"{what} while starting, for the second time. {self._start_advice}{cause}")
         elif culprit is not None:

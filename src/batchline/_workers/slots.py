@@ -5,15 +5,13 @@ it, and each takes only the memory that has been written, so a slot grows with i
 """
 
 import contextlib
+import ctypes
 import os
 import resource
 from collections import deque
 from collections.abc import Callable
 from multiprocessing import reduction
 from typing import Protocol
-
-import numpy as np
-from numpy.typing import NDArray
 
 from batchline._context.running import PROGRESS_BYTES
 from batchline._native.process import Mapping, free_pages
@@ -76,33 +74,25 @@ class ReleasedSlots(deque[int]):
 class SlotMemory:
     """The base of every array in a slot, so it dies with the last of their views. Then it says so in `released`."""
 
-    __slots__ = ("__array_interface__", "mapping", "released", "slot")
+    __slots__ = ("mapping", "released", "slot")
 
-    def __init__(self, mapping: Mapping, slot: int, released: deque[int]) -> None:
+    def __init__(self, mapping: Mapping, slot: int, released: ReleasedSlots) -> None:
         self.mapping, self.slot, self.released = mapping, slot, released
-        self.__array_interface__ = {
-            "data": (mapping.address, False),
-            "shape": (mapping.size,),
-            "typestr": "|u1",
-            "version": 3,
-        }
 
-    # The defaults are for the exit, when the globals are gone.
-    def __del__(self, kind: type[ReleasedSlots] = ReleasedSlots, getpid: Callable[[], int] = os.getpid) -> None:
+    # The default is for the exit, when the globals are gone.
+    def __del__(self, getpid: Callable[[], int] = os.getpid) -> None:
         released = self.released
-        if isinstance(released, kind) and len(released) >= released.room and released.owner == getpid():
+        if len(released) >= released.room and released.owner == getpid():
             self.mapping.free_pages()
         released.append(self.slot)
 
 
-def slot_view(mapping: Mapping, slot: int, released: deque[int]) -> NDArray[np.uint8]:
-    return np.asarray(SlotMemory(mapping, slot, released))
-
-
 def shared_progress_cells(file: SlotFile, line: int) -> memoryview:
     """A worker's cells, a cache line from the next one's."""
-    start = 64 * line
-    return slot_view(file.mapping(0, start + 64), 0, deque(maxlen=0))[start : start + PROGRESS_BYTES].data.cast("q")
+    mapping = file.mapping(0, 64 * line + 64)
+    cells = (ctypes.c_char * PROGRESS_BYTES).from_address(mapping.address + 64 * line)
+    vars(cells)["mapping"] = mapping  # to keep it mapped
+    return memoryview(cells).cast("B").cast("q")
 
 
 class Slots:

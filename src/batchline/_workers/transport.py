@@ -3,18 +3,16 @@
 import os
 import pickle
 import struct
-import threading
-from collections import Counter, deque
+import sys
 
 import numpy as np
-from numpy.typing import NDArray
 
-from batchline._native.core import address_of, empty
+from batchline._native.core import SlotArena, read_slot
 from batchline._native.process import Mapping
-from batchline._types import Batch
+from batchline._types import Batch, Sample
 from batchline._workers.failure import Failure
-from batchline._workers.pickling import INLINE_BELOW, Pickler, Reduced, short_dtype
-from batchline._workers.slots import SlotFile, Slots, slot_view
+from batchline._workers.pickling import Pickler, Reduced
+from batchline._workers.slots import SlotFile, SlotMemory, Slots
 
 # The socket carries only these: a kind, a slot, the start and stop of a pickle in that slot, and a number. In a task
 # that is how many the worker may do before it answers, and in a result the microseconds that it took.
@@ -36,100 +34,61 @@ class SlotWriter(Pickler):
     """A worker's side. Between `begin` and `end`, `allocate` gives out the slot's memory from its start."""
 
     def __init__(self, file: SlotFile) -> None:
-        super().__init__()
+        self._arena = SlotArena(self._grow, self._reduce_other)
+        super().__init__(self._arena.reduce)
+        self.allocate = self._arena.allocate
         self._slots = file
-        self._populated: dict[int, tuple[Mapping, int]] = {}
-        self._released: deque[int] = deque()
-        self._holds: Counter[int] = Counter()
-        self._views: list[tuple[int, NDArray[np.uint8]]] = []
-        self._slot = self._used = 0
+        self._populated: dict[int, tuple[Mapping, int, int]] = {}  # by slot: a mapping, its address and usable bytes
+        self._held: dict[int, object] = {}  # by slot: the base of arrays that the user's code has kept
+        self._slot, self._reserved = 0, _ROOM_FOR_AN_ERROR
 
     def begin(self, slot: int) -> None:
-        self._slot, self._used = slot, 0
+        self._slot, self._reserved = slot, _ROOM_FOR_AN_ERROR
+        self._arena.begin(self._populated.get(slot))
 
-    def allocate(self, size: int, reserved: int = _ROOM_FOR_AN_ERROR) -> NDArray[np.uint8]:
-        slot, start = self._slot, self._used
-        self._slots.check_size(start + size, reserved)
-        mapping = self._slots.mapping(slot, start + size)
-        self._used = start + size + -size % 64
-        known, populated = self._populated.pop(slot, (None, 0))
-        populated = populated if known is mapping else start
-        if start + size > populated:
-            mapping.populate(populated, start + size)
-        self._populated[slot] = mapping, max(populated, start + size)
-        if not self._views or self._views[-1][0] != mapping.address:
-            self._views.append((mapping.address, slot_view(mapping, slot, self._released)))
-            self._holds[slot] += 1
-        return self._views[-1][1][start : start + size]
-
-    def _offset_of(self, array: np.ndarray) -> int:
-        """Where the array's bytes are in the slot, after copying them there if need be."""
-        if array.flags.c_contiguous:
-            address = address_of(array)
-            for base, view in self._views:
-                if 0 <= address - base < len(view):
-                    return address - base
-        start = self._used
-        np.ndarray(array.shape, array.dtype, self.allocate(array.nbytes))[...] = array
-        return start
+    def _grow(self, size: int) -> tuple[Mapping, int, int]:
+        file, slot = self._slots, self._slot
+        file.check_size(size, self._reserved)
+        mapping = file.mapping(slot, size)
+        known, _, populated = self._populated.pop(slot, (None, 0, 0))
+        size = max(size, min(size + -size % 4096, mapping.size, file.stride - _ROOM_FOR_AN_ERROR))
+        mapping.populate(populated if known is mapping else self._arena.used, size)
+        self._populated[slot] = mapping, mapping.address, min(size, file.stride - _ROOM_FOR_AN_ERROR)
+        if len(self._populated) > _MOST_MAPPED:
+            del self._populated[oldest := next(iter(self._populated))]
+            file.unmap(oldest)
+        return mapping, mapping.address, size
 
     def write(self, result: object) -> tuple[int, int]:
         if not isinstance(result, Failure):
-            return self._write(self(result), _ROOM_FOR_AN_ERROR)
+            return self._arena.write(self(result))
+        self._reserved = 0
         try:
-            return self._write(self(result), 0)
+            return self._arena.write(self(result))
         except MemoryError:
-            return self._write(self(result.shortened(_ROOM_FOR_AN_ERROR // 16)), 0)
-
-    def _write(self, pickled: bytes, reserved: int) -> tuple[int, int]:
-        start, size = self._used, len(pickled)
-        self.allocate(size, reserved).data[:] = pickled
-        return start, start + size
+            return self._arena.write(self(result.shortened(_ROOM_FOR_AN_ERROR // 16)))
 
     def end(self) -> tuple[bool, list[int]]:
         """Whether the user's code still holds an array in this slot, and which earlier slots it has let go."""
-        self._views.clear()
-        released = []
-        while self._released:
-            slot = self._released.popleft()
-            self._holds[slot] -= 1
-            if not self._holds[slot]:
-                del self._holds[slot]
-                released.append(slot)
-        if len(self._populated) > _MOST_MAPPED:
-            oldest = next(iter(self._populated))
-            del self._populated[oldest]
-            self._slots.unmap(oldest)
-        return self._slot in self._holds, [slot for slot in released if slot != self._slot]
+        released = [slot for slot in self._held if sys.getrefcount(self._held[slot]) <= 2] if self._held else []
+        for slot in released:
+            del self._held[slot]
+        if (base := self._arena.end()) is not None:
+            self._held[self._slot] = base
+        return base is not None, released
+
+    def _reduce_other(self, value: Sample) -> Reduced:
+        return self._array(value) if isinstance(value, np.ndarray) else self._tensor(value)
 
     def reduce_array(self, array: np.ndarray) -> Reduced:
-        if array.nbytes < INLINE_BELOW:
-            return super().reduce_array(array)
-        return _array_in_slot, (self._offset_of(array), short_dtype(array.dtype), array.shape)
-
-
-class _SlotReading(threading.local):
-    memory: NDArray[np.uint8] | None = None
-    copy_below: float = 0
-
-
-_reading = _SlotReading()
-
-
-def _array_in_slot(offset: int, dtype: str | np.dtype, shape: tuple[int, ...]) -> np.ndarray:
-    array: np.ndarray = np.ndarray(shape, dtype, _reading.memory, offset)
-    if array.nbytes >= _reading.copy_below:
-        return array
-    copy = empty(shape, dtype)
-    copy[...] = array
-    return copy
+        in_slot: np.ndarray = np.ndarray(array.shape, array.dtype, self.allocate(array.nbytes))
+        in_slot[...] = array
+        return self._arena.reduce(in_slot)
 
 
 def read(slots: Slots, slot: int, start: int, stop: int, held: bool) -> Batch:
     """The result in a slot. The slot is free again when the result's last view dies, unless the worker holds it."""
-    memory = slot_view(slots.file.mapping(slot, stop), slot, deque(maxlen=0) if held else slots.released)
-    _reading.memory, _reading.copy_below = memory, float("inf") if held or slots.scarce else stop / _SMALL_PART
-    try:
-        return pickle.loads(memory.data[start:stop])
-    finally:
-        _reading.memory = None
+    mapping = slots.file.mapping(slot, stop)
+    owner = mapping if held else SlotMemory(mapping, slot, slots.released)
+    copy_below = stop if held or slots.scarce else stop // _SMALL_PART
+    return read_slot(pickle.loads, owner, mapping.address, start, stop, copy_below)

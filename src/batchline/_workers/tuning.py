@@ -29,8 +29,15 @@ class Tuning(NamedTuple):
 
 
 def useful_workers(blocked: float, cores: int) -> int:
-    """How many workers it takes to keep the cores busy."""
-    return cores if blocked <= WAITS else min(max(MOST_WORKERS, cores), math.ceil(cores / max(1 - blocked, 1e-3)))
+    """How many workers it takes to keep the cores busy, with a margin for those that wake at the same time."""
+    if blocked <= WAITS:
+        return cores
+    return min(max(MOST_WORKERS, cores), math.ceil(cores * (1 + blocked / 2) / max(1 - blocked, 1e-3)))
+
+
+def needed_workers(work_seconds: float, busy_seconds: float) -> int:
+    """How many do `work_seconds` of loading while the consumer spends `busy_seconds` on its own work, with a margin."""
+    return math.ceil(1.3 * work_seconds / max(busy_seconds, 1e-9))
 
 
 def tuned(now: Tuning, window: Window, least: int, cores: int, room: int) -> Tuning:
@@ -47,18 +54,13 @@ def tuned(now: Tuning, window: Window, least: int, cores: int, room: int) -> Tun
     limit = max(least, min(room, useful))
     if count > max(least, room) or count > (limit if useful == cores else 1.5 * limit):
         return Tuning(limit, None, min(now.fewest, limit), now.most, now.learnt_under)
+    needed = needed_workers(window.cost * window.rate, max(1 - window.waiting, 1e-3))
     if window.waiting > NEGLIGIBLE_WAIT:
-        needed = _needed(window)
         larger = min(limit, now.most if now.most < MOST_WORKERS else limit, max(2, 4 * count), max(needed, count + 1))
-        # Each change starts the workers anew, so one that can gain little is not made.
+        # Each change empties the queue, so one that can gain little is not made.
         return now._replace(workers=larger, trial_of=(count, window)) if larger > 1.15 * count else now
-    smaller = max(least, now.fewest, _needed(window))
+    smaller = max(least, now.fewest, needed)
     return now._replace(workers=smaller) if smaller < 0.7 * count else now
-
-
-def _needed(window: Window) -> int:
-    """The workers that make batches as fast as the consumer can take them, with a margin."""
-    return math.ceil(1.3 * window.cost * window.rate / max(1 - window.waiting, 1e-3))
 
 
 def _differ(one: Window, other: Window) -> bool:

@@ -1,7 +1,6 @@
 """The drop-in with `seed=`: `batchline.DataLoader`, behind PyTorch's arguments and rules of collation."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from functools import partial
 from operator import attrgetter
 
@@ -69,7 +68,7 @@ class SeededEpochs:
             return old
         inner = _inner_loader(loader, self._own_sampler)
         if old is not None:
-            inner._context = replace(inner._context, meter=old._context.meter)
+            inner._context = inner._context._replace(meter=old._context.meter)
             seed, epoch, offset, _ = old._tracker.upcoming
             inner.load_state_dict({**old.state_dict(), "seed": seed, "epoch": epoch, "position": offset})
         elif self._chosen is not None:

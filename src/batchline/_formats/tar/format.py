@@ -2,7 +2,8 @@
 
 import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import cast
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from batchline._native.tar import Damage, Reader, Unreadable, build_index
 from batchline._types import Indices, Sample
 
 ORIGINS = ("__key__", "__url__")
+_WORTH_COLUMNS = 8  # samples
 
 
 class Tar(Format):
@@ -70,10 +72,20 @@ class TarReader(ChunkReader):
         return TarChunk(self, number, index.size)
 
     def read_samples(self, indices: list[int]) -> list[Sample]:
+        if len(indices) >= _WORTH_COLUMNS and (samples := self._samples_by_field(np.array(indices, np.int64))):
+            return samples
         samples = self.native.samples(indices, self._fields)
         if self._decoder:
             samples = list(map(self._decoder, samples))
         return samples if self._fields is None else list(map(self._as_tuple, samples, indices))
+
+    def _samples_by_field(self, indices: Indices) -> list[Sample] | None:
+        """Decoding a field for all samples at once is several times faster. `None` if they are not alike."""
+        if (found := read_columns(self.native, indices, self._fields, self._decoder, not self._fields)) is None:
+            return None
+        names = [choice[0] for choice in found[0]]
+        rows = zip(*map(_values, names, found[1]), strict=True)
+        return list(rows) if self._fields else [dict(zip(names, row, strict=True)) for row in rows]
 
     def read_fields(self, indices: Indices) -> Fields | None:
         if (found := read_columns(self.native, indices, self._fields, self._decoder)) is None:
@@ -110,11 +122,11 @@ class TarChunk(Chunk):
 
 
 def read_columns(
-    reader: Reader, indices: Indices, fields: Sequence[Choice] | None, decoder: Decoder | None
+    reader: Reader, indices: Indices, fields: Sequence[Choice] | None, decoder: Decoder | None, ordered: bool = False
 ) -> tuple[Sequence[Choice], list[Field]] | None:
     """The fields, and for each a finished array or a list of decoded values. `None` if the samples are not alike.
 
-    The first sample sets what the others must be like.
+    The first sample sets what the others must be like, and with `ordered` the order of their members too.
     """
     whole = fields is None
     if fields is None:
@@ -125,7 +137,7 @@ def read_columns(
     if decoder and any(len({decoder.codec(name) for name in choice}) > 1 for choice in stored):
         return None
     specs = [(choice, *_target(reader, indices, choice, decoder)) for choice in stored]
-    if not reader.fill(indices, specs, whole):
+    if not reader.fill(indices, specs, whole, ordered):
         return None
     try:
         filled = iter([_decoded(choice, column, decoder) for choice, column, _ in specs])
@@ -153,6 +165,15 @@ def _target(
         if size == len(data) and dtype.kind in "biufc" and dtype.isnative and not fortran:
             return empty((len(indices), *shape), dtype), header
     return [], None
+
+
+def _values(name: str, column: Field) -> Iterable[Sample]:
+    """Each sample's own value. A view would keep the whole column alive."""
+    if not isinstance(column, np.ndarray):
+        return cast(list[Sample], column)
+    if name.rpartition(".")[2] in INTEGERS:
+        return column.tolist()
+    return map(np.ndarray.copy if column.ndim > 1 else np.array, column)
 
 
 def _decoded(choice: Choice, column: Field, decoder: Decoder | None) -> Field:
