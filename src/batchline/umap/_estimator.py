@@ -34,33 +34,47 @@ if TYPE_CHECKING:
 class ParametricUMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     """UMAP with a neural network as the map, so that new rows are placed by one forward pass.
 
-    The picture:
-        n_components: dimensions of the output.
-        n_neighbors: size of a row's neighbourhood, counting itself.
-        min_dist, spread: how tightly points may pack, and the scale of the picture.
-        metric: "euclidean", "cosine", "manhattan", or "minkowski" with `metric_kwds={"p": …}`.
-        normalize: bring each column to mean 0 and standard deviation 1, as learned in `fit`.
-        target_weight: above 0, and up to 1, how strongly the classes in `y` are kept apart.
-        negative_sample_rate, repulsion_strength: random pairs for each edge, and the weight of each.
+    It is a scikit-learn transformer, and needs the `umap` extra.
 
-    The network:
-        hidden_sizes: layers of the built-in MLP, which sees the rows' leading principal components.
-        encoder: a `torch.nn.Module` to use instead. A copy is trained, on rows in their own shape.
-        pca_warmstart: spend most steps learning a direct layout that is grown from the PCA, and the rest on edges.
-        learning_rate, betas, weight_decay: for AdamW. The rate is the schedule's peak: by default 0.01 or 0.005 for the
-            MLP, and 0.003 for an `encoder`.
-        batch_size: edges in a step; a step of the warm start takes as many rows as they have ends.
-        device: where the network runs.
+    Args:
+        n_components: The number of dimensions of the output.
+        n_neighbors: The size of a row's neighbourhood, counting the row. `fit` needs at least this many rows.
+        min_dist: How tightly points may pack. It is at most `spread`.
+        spread: The scale of the picture.
+        metric: `"euclidean"`, `"cosine"`, `"manhattan"` or `"minkowski"`.
+        metric_kwds: The order of `"minkowski"`, from 1 to infinity, as in `{"p": 3}`.
+        normalize: Bring each column to mean 0 and standard deviation 1, as learned in `fit`.
+        target_weight: Above 0, and up to 1, how strongly the classes in `y` are kept apart. At 0, `y` is ignored.
+        hidden_sizes: The layers of the built-in ReLU network, which sees the rows' leading principal components.
+        encoder: A network to use instead. A copy is trained, on rows in their own shape, and must give
+            (rows, `n_components`).
+        pca_warmstart: Lay the rows out as free points, starting from their principal components, and spend 95 % of the
+            steps learning that layout. With `False` every step trains on UMAP's loss, which needs more steps.
+        negative_sample_rate: The number of random pairs that repel each other, for each edge.
+        repulsion_strength: The weight of each such pair. A lower product of the two gives tighter clusters.
+        learning_rate: AdamW's peak rate. By default it is 0.003 for an `encoder`, and 0.005 for the built-in network,
+            or 0.01 where its warm start is native: on an x86 CPU with AVX2, with layers of up to 256 units.
+        betas: AdamW's two decay rates.
+        weight_decay: AdamW's weight decay.
+        batch_size: The number of edges in a step. Twice as many rows pass through the network.
+        max_steps: The number of steps. By default it is 200 + 12 × √rows with a native warm start and 16 × √rows
+            without, from 200 to 20,000. Raise it for more detail.
+        patience: End the warm start, and then the fit, after this many steps without a better loss.
+        target_loss: Stop when the loss is this low.
+        timeout: Stop after this many seconds.
+        cooldown: The seconds to pause between steps.
+        device: Where the network runs. The graph and the layout are always made on the CPU.
+        random_state: A seed or a NumPy generator. On the CPU a seed fixes the result, for one machine, thread count and
+            set of library versions.
+        verbose: Show a progress bar.
 
-    The run:
-        max_steps: by default 12 to 16 × √rows, from 200 to 20,000.
-        patience: steps without a better loss that end the warm start, and then the fit.
-        target_loss, timeout: stop at this loss, or after this many seconds.
-        cooldown: seconds to pause between steps.
-        random_state: a seed; on the CPU it fixes the result.
-        verbose: show a progress bar.
-
-    A fit leaves `embedding_`, `encoder_`, `loss_history_`, `best_loss_` and `stop_reason_`.
+    Attributes:
+        embedding_: The points of the rows of the fit: `float32`, of shape (rows, `n_components`).
+        loss_history_: Each evaluation of UMAP's loss, on one fixed set of edges.
+        best_loss_: The lowest of them. The model has the weights that gave it.
+        stop_reason_: `"max_steps"`, `"patience"`, `"target_loss"`, `"timeout"`, `"cancelled"` or `"diverged"`.
+        n_features_in_: The number of values in a row.
+        feature_names_in_: The names of the columns, if the rows of the fit had any.
     """
 
     __module__ = "batchline.umap"
@@ -130,12 +144,18 @@ class ParametricUMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         callback: Callable[[Progress], object] | None = None,
         cancel: threading.Event | None = None,
     ) -> Self:
-        """Train on the rows of `X`. With a `target_weight`, `y` has their classes, and -1 for unlabelled rows.
+        """Train on the rows of `X`, and return the model. A fit that raises leaves the model as it was.
 
-        `neighbors` is `(indices, distances)`, each with a row for each row of `X`, to use in place of a search.
-
-        `callback` gets a record with `step`, `max_steps`, `loss`, `best_loss` and `elapsed` whenever the loss is
-        evaluated. Setting `cancel`, like Ctrl-C, ends the fit early with the best weights so far.
+        Args:
+            X: An array, a tensor, a DataFrame, a SciPy sparse matrix, the path of an array, or an indexed dataset. Rows
+                may have any shape. Of a tuple, the first field is used; of a dict, the array `"x"`, or its only array,
+                or else all its numbers. The rows are read in pieces, and need not fit in memory.
+            y: With a `target_weight`, each row's class, as whole numbers or text. -1, `None` and NaN are unlabelled.
+            neighbors: `(indices, distances)`, both of shape (rows, k), to use in place of a search. A row's neighbours
+                may be in any order, with or without the row itself.
+            callback: Called whenever the loss is evaluated, with a record of `step`, `max_steps`, `loss`, `best_loss`
+                and `elapsed` seconds.
+            cancel: Setting this event, like Ctrl-C, ends the fit early with the best weights so far.
         """
         settings, rng = Settings.of(self.get_params(deep=False)), generator(self.random_state)
         rows = InputRows(X)
@@ -149,11 +169,11 @@ class ParametricUMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         return self._adopt(fitted, named._names or rows.names)
 
     def fit_transform(self, X: Batch, y: Batch = None, **fit_params: Batch) -> Float32s:
-        """`fit`, and then a copy of `embedding_`, which is what `transform(X)` gives."""
+        """Call `fit` with these arguments, and return a copy of `embedding_`, which is what `transform(X)` gives."""
         return self.fit(X, y, **fit_params).embedding_.copy()
 
     def transform(self, X: Batch) -> Float32s:
-        """The points of the rows of `X`: `float32`, of shape (rows, n_components)."""
+        """The points of the rows of `X`, which is anything that `fit` takes: `float32`, (rows, `n_components`)."""
         check_is_fitted(self)
         model, rows = self._model, InputRows(X)
         if rows.names is not None:
@@ -173,7 +193,13 @@ class ParametricUMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
             return model.embed(rows)
 
     def plot(self, X: Batch = None, labels: Batch = None, path: str | os.PathLike[str] | None = None) -> "Image":
-        """A scatter plot of the rows of `X`, or of those of the fit, coloured by `labels`. With `path`, it is saved."""
+        """A scatter plot of the first two coordinates, as a Pillow image.
+
+        Args:
+            X: The rows to draw. By default they are those of the fit.
+            labels: A value for each row, which decides its colour. Over 30 different numbers get a colour scale.
+            path: A local image file to save it to.
+        """
         check_is_fitted(self)
         if path is not None and not (path := local_only(path)).lower().endswith(canvas.SUFFIXES):
             raise ValueError(f"path must end in {' or '.join(canvas.SUFFIXES)}, not {path}")
@@ -184,12 +210,15 @@ class ParametricUMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         return image
 
     def to_onnx(self, path: str | os.PathLike[str]) -> None:
-        """Write all of `transform` as one ONNX model, from `x` (`float32` rows in their shape) to `points`."""
+        """Write all of `transform` to a local file as one ONNX model. It needs the `onnx` extra.
+
+        The model's input `x` is `float32` rows in their own shape, and is not checked for NaN. Its output is `points`.
+        """
         check_is_fitted(self)
         _onnx.write(local_only(path), self._model)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the fitted model as one safetensors file. An older file stays whole until the new one is."""
+        """Write the model to one local safetensors file, which holds no code. An older file is replaced atomically."""
         check_is_fitted(self)
         parameters = self.get_params(deep=False)
         del parameters["encoder"], parameters["device"]
@@ -204,7 +233,16 @@ class ParametricUMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
     def load(
         cls, path: str | os.PathLike[str], encoder: torch.nn.Module | None = None, *, device: str | torch.device = "cpu"
     ) -> Self:
-        """Read what `save` wrote. A model of your own network needs an `encoder` of the same shape, which is copied."""
+        """Read a model that `save` wrote.
+
+        Args:
+            path: The local file.
+            encoder: For a model that was fitted with an `encoder`, a network of the same shape. It is copied.
+            device: Where the network is to run.
+
+        Raises:
+            FormatError: The file is damaged, of another kind, or from a newer release.
+        """
         place = checked_device(device)
         fitted, parameters, names = _store.read(local_only(path), checked_encoder(encoder))
         if unknown := sorted(parameters.keys() - set(cls._get_param_names())):
@@ -232,7 +270,7 @@ class ParametricUMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
 
     @property
     def encoder_(self) -> torch.nn.Module:
-        """The trained network."""
+        """The trained network. Its output times `spread` is the points. The built-in one takes principal components."""
         check_is_fitted(self)
         return self._model.encoder
 
