@@ -6,11 +6,12 @@ that is ended inside C++ aborts the process.
 
 import atexit
 import contextlib
+import logging  # noqa: F401  # a fork takes its lock, so its hook must be older than the gate's
 import os
 import threading
 from collections.abc import Iterator
 
-import batchline._io.no_fork  # noqa: F401  # its hook must be older than the gate's
+import batchline._io.no_fork  # noqa: F401  # as for logging
 
 
 class ForkGate:
