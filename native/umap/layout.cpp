@@ -12,7 +12,7 @@ namespace {
 constexpr size_t kWaves = 8;
 constexpr size_t kRun = 16;
 constexpr size_t kRunsPerTask = 32;
-constexpr size_t kNegatives = 16;
+constexpr size_t kNegatives = 32;
 constexpr float kLargestPush = 4;
 
 template <class To, class From>
@@ -47,64 +47,77 @@ struct Sweep {
   float* moved;
 };
 
-// Moves a run of points. Each loop does one thing to all of the run's pairs, the edges and then the random
-// ones, which keeps the CPU far busier than taking a pair from start to end. Dims is 0 where only `layout` knows it.
+// Adds to `pushes` the repulsion on a run of points, which are in `own`; both are laid out axis by axis. The run shares
+// its random points, so that it is pushed as one vector.
+BL_INLINE void repel(const Sweep& sweep, size_t first, size_t dims, const float* __restrict own,
+                     float* __restrict pushes) {
+  const float a = sweep.layout.a, b = sweep.layout.b;
+  for (size_t k = 0; k < kNegatives; ++k) {
+    const uint64_t bits = scramble(sweep.key + first * kNegatives + k);
+    const float* other = sweep.layout.points + ((bits >> 32) * sweep.layout.count >> 32) * dims;
+    float sizes[kRun];
+    std::fill_n(sizes, kRun, 1e-3f);
+    for (size_t axis = 0; axis < dims; ++axis) {
+      const float *row = own + axis * kRun, at = other[axis];
+#pragma GCC unroll 1  // unrolled, these loops are not vectorised
+      for (size_t i = 0; i < kRun; ++i) sizes[i] += (row[i] - at) * (row[i] - at);
+    }
+#pragma GCC unroll 1
+    for (size_t i = 0; i < kRun; ++i) sizes[i] = 2 * b / (sizes[i] * (1 + a * rough_power(sizes[i], b)));
+    for (size_t axis = 0; axis < dims; ++axis) {
+      const float *row = own + axis * kRun, at = other[axis];
+#pragma GCC unroll 1
+      for (size_t i = 0; i < kRun; ++i) pushes[axis * kRun + i] += limited((row[i] - at) * sizes[i]);
+    }
+  }
+}
+
+// Moves a run of points. Each loop does one thing to all of the run's edges, which keeps the CPU far busier than taking
+// an edge from start to end. Dims is 0 where only `layout` knows it.
 template <size_t Dims>
 BL_INLINE void move(const Sweep& sweep, size_t first, size_t last, std::vector<float>& scratch) {
   const Layout layout = sweep.layout;
-  const size_t dims = Dims ? Dims : layout.dims, base = layout.starts[first];
-  const size_t edges = layout.starts[last] - base, pairs = edges + (last - first) * kNegatives;
-  if (scratch.size() < (dims + 1) * pairs) scratch.resize((dims + 1) * pairs);
-  float* __restrict sizes = scratch.data();
-  float* __restrict gaps = sizes + pairs;
+  const size_t dims = Dims ? Dims : layout.dims, base = layout.starts[first], edges = layout.starts[last] - base;
+  if (const size_t size = (dims + 1) * edges + 2 * dims * kRun; scratch.size() < size) scratch.resize(size);
+  float* __restrict own = scratch.data();
+  float* __restrict pushes = own + dims * kRun;
+  float* __restrict sizes = pushes + dims * kRun;
+  float* __restrict gaps = sizes + edges;
   const float *weights = layout.weights + base, a = layout.a, b = layout.b;
 
+  std::fill_n(own, dims * kRun, 0.0f);
+  std::fill_n(pushes, dims * kRun, 0.0f);
   for (size_t point = first; point < last; ++point) {
-    const auto measure = [&](size_t pair, size_t other) {
-      for (size_t axis = 0; axis < dims; ++axis) {
-        gaps[axis * pairs + pair] = layout.points[point * dims + axis] - layout.points[other * dims + axis];
-      }
-    };
+    for (size_t axis = 0; axis < dims; ++axis) own[axis * kRun + point - first] = layout.points[point * dims + axis];
     for (int64_t edge = layout.starts[point]; edge < layout.starts[point + 1]; ++edge) {
-      measure(edge - base, layout.neighbors[edge]);
-    }
-    for (size_t k = 0, pair = edges + (point - first) * kNegatives; k < kNegatives; k += 2) {
-      const uint64_t bits = scramble(sweep.key + point * kNegatives + k);
-      measure(pair + k, (bits >> 32) * layout.count >> 32);
-      measure(pair + k + 1, (bits & 0xffffffff) * layout.count >> 32);
+      const float* other = layout.points + layout.neighbors[edge] * dims;
+      for (size_t axis = 0; axis < dims; ++axis) {
+        gaps[axis * edges + edge - base] = layout.points[point * dims + axis] - other[axis];
+      }
     }
   }
+  repel(sweep, first, dims, own, pushes);
 
   std::fill_n(sizes, edges, 1e-9f);
-  std::fill(sizes + edges, sizes + pairs, 1e-3f);
-  for (const float* gap = gaps; gap < gaps + dims * pairs; gap += pairs) {
-    for (size_t pair = 0; pair < pairs; ++pair) sizes[pair] += gap[pair] * gap[pair];
+  for (const float* gap = gaps; gap < gaps + dims * edges; gap += edges) {
+    for (size_t edge = 0; edge < edges; ++edge) sizes[edge] += gap[edge] * gap[edge];
   }
-  for (size_t pair = 0; pair < edges; ++pair) {
-    const float odds = a * rough_power(sizes[pair], b);
-    sizes[pair] = 2 * b * weights[pair] * odds / (sizes[pair] * (1 + odds));
-  }
-  for (size_t pair = edges; pair < pairs; ++pair) {
-    sizes[pair] = 2 * b / (sizes[pair] * (1 + a * rough_power(sizes[pair], b)));
-  }
-  for (float* gap = gaps; gap < gaps + dims * pairs; gap += pairs) {
-    for (size_t pair = edges; pair < pairs; ++pair) gap[pair] = limited(gap[pair] * sizes[pair]);
+  for (size_t edge = 0; edge < edges; ++edge) {
+    const float odds = a * rough_power(sizes[edge], b);
+    sizes[edge] = 2 * b * weights[edge] * odds / (sizes[edge] * (1 + odds));
   }
 
   constexpr size_t kAxes = Dims ? Dims : 1;  // summed at once
   for (size_t point = first; point < last; ++point) {
     for (size_t axis = 0; axis < dims; axis += kAxes) {
-      const float* gap = gaps + axis * pairs;
-      float pull[kAxes] = {}, push[kAxes] = {}, degree = 1e-6f;
-      for (size_t pair = layout.starts[point] - base; pair < layout.starts[point + 1] - base; ++pair) {
-        degree += weights[pair];
-        for (size_t i = 0; i < kAxes; ++i) pull[i] += sizes[pair] * gap[i * pairs + pair];
-      }
-      for (size_t k = 0; k < kNegatives; ++k) {
-        for (size_t i = 0; i < kAxes; ++i) push[i] += gap[i * pairs + edges + (point - first) * kNegatives + k];
+      float pull[kAxes] = {}, degree = 1e-6f;
+      for (size_t edge = layout.starts[point] - base; edge < layout.starts[point + 1] - base; ++edge) {
+        degree += weights[edge];
+        for (size_t i = 0; i < kAxes; ++i) pull[i] += sizes[edge] * gaps[(axis + i) * edges + edge];
       }
       for (size_t i = 0, at = point * dims + axis; i < kAxes; ++i, ++at) {
-        sweep.moved[at] = layout.points[at] + sweep.rate * (sweep.repulsion / kNegatives * push[i] - pull[i] / degree);
+        const float push = pushes[(axis + i) * kRun + point - first];
+        sweep.moved[at] = layout.points[at] + sweep.rate * (sweep.repulsion / kNegatives * push - pull[i] / degree);
       }
     }
   }
