@@ -7,6 +7,8 @@ import os
 import pickle
 import shutil
 import signal
+import sys
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -259,6 +261,19 @@ def test_decoded_chunks_stay_within_cache_size(tmp_path):
         sizes.append(sum(file.stat().st_size for file in (tmp_path / "cache" / "decoded").iterdir()))
     assert total == sum(range(200_000))
     assert 200_000 < max(sizes) <= 400_000
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_chunks_past_the_bound_are_unmapped_as_soon_as_a_batch_does_without_them(tmp_path, monkeypatch):
+    def mapped():
+        return Path("/proc/self/maps").read_text().count(f"{tmp_path}/cache/decoded/")
+
+    monkeypatch.setattr("batchline._sources.chunked.DECODED_BYTES", 20_000)
+    pq.write_table(pa.table({"id": np.arange(4000)}), tmp_path / "t.parquet", row_group_size=1000)
+    table = chunked(tmp_path / "t.parquet", cache_dir=tmp_path / "cache")
+    for indices, expected in ([0, 1000, 2000, 3000], 4), ([2001, 3001], 2):
+        assert table.__getbatch__(indices)["id"].tolist() == indices
+        assert mapped() == expected
 
 
 def test_a_shuffle_keeps_few_chunks_open_and_views_keep_that(tmp_path):

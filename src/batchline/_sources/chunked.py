@@ -74,6 +74,7 @@ class ChunkedSource(Source, ChunkLayout):
     def _start_reader(self) -> None:
         self._reader = self.store.format.reader(self._starts)
         self._open: dict[bool, dict[int, _OpenChunk]] = {False: {}, True: {}}
+        self._holds_too_much = False
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name not in ("_reader", "_open")}
@@ -153,6 +154,8 @@ class ChunkedSource(Source, ChunkLayout):
 
     def _with_chunks(self, read: Callable[[Wanted], T], indices: Wanted) -> T:
         """Call a method of the reader, and open the chunks that it turns out to lack."""
+        if self._holds_too_much:  # where many lanes change their chunk at once, one batch needs the old and the new
+            self._trim(set(self._numbers(indices).tolist()))
         try:
             return read(indices)
         except Unreadable as failure:
@@ -212,6 +215,7 @@ class ChunkedSource(Source, ChunkLayout):
                 break
             held -= chunk.nbytes
             self._close(number)
+        self._holds_too_much = held > DECODED_BYTES
 
 
 def _collated(key: Hashable, field: Field) -> Batch:
