@@ -137,7 +137,7 @@ def test_the_token_goes_to_the_hub_alone(hub, tmp_path, monkeypatch, place):
 
 def test_a_signed_url_is_used_until_it_expires_also_within_a_broken_body(hub, clock):
     url, content = f"{ROOT}@{hub.first}/train/s0.tar", FILES["train/s0.tar"]
-    version = remote.stat(url, None).version
+    version = remote.stat(url, None).tag
     assert [remote.read_range(url, None, at, at + 9, version) for at in (0, 9)] == [content[:9], content[9:18]]
     assert hub.counts == {"resolvers": 1}
     hub.storage.faults[f"{hub.first}/train/s0.tar"].append(lambda _: clock.append(4000) or "cut")

@@ -59,7 +59,7 @@ def only_sample(samples):
 def by_ranges(url, options):
     found = remote.stat(url, options)
     if found.ranges:
-        content = b"".join(remote.read_range(url, options, *part, found.version) for part in [(0, 9), (9, found.size)])
+        content = b"".join(remote.read_range(url, options, *part, found.tag) for part in [(0, 9), (9, found.size)])
     else:
         content = b"".join(remote.download(url, options).pieces)
     return next(value for value in (1, 2) if content == filler(value))
@@ -246,14 +246,14 @@ def test_a_range_is_of_the_version_that_was_asked_for(server, store):
     case = Case(server, store, "ranges")
     found = remote.stat(case.url, case.options)
     assert (found.size, found.ranges, server.bytes_sent) == (100_000, True, 1)
-    assert remote.read_range(case.url, case.options, 5, 50, found.version) == filler(1)[5:50]
-    assert remote.download(case.url, case.options, found.version) is None
+    assert remote.read_range(case.url, case.options, 5, 50, found.tag) == filler(1)[5:50]
+    assert remote.download(case.url, case.options, found.tag) is None
     with pytest.raises(OSError, match="has 100000 bytes"):
-        remote.read_range(case.url, case.options, 5, 100_001, found.version)
+        remote.read_range(case.url, case.options, 5, 100_001, found.tag)
     for content in (filler(2), b"short", b""):
         server.files[case.path] = content
         with pytest.raises(OSError, match="changed"):
-            remote.read_range(case.url, case.options, 5, 50, found.version)
+            remote.read_range(case.url, case.options, 5, 50, found.tag)
         assert remote.stat(case.url, case.options).size == len(content)
 
 

@@ -28,7 +28,7 @@ class ZarrFiles(Origin):
         self.url, self.name, self._options, self._opened = url, redact(url), options, opened
         self.versions: dict[str, str | None] = {}  # `None` for a file that does not exist
         self.error: Exception | None = None  # of the disk or the network, which is then no damage
-        self._stats: dict[str, remote.Stat] = {}
+        self._stats: dict[str, FileVersion] = {}
 
     def url_of(self, key: str) -> str:
         path, query = split_query(self.url)
@@ -42,7 +42,7 @@ class ZarrFiles(Origin):
             try:
                 if not is_remote(url):
                     return local_version(os.stat(url)).tag == known
-                return remote.is_telling(found := remote.stat(url, self._options).version) and found == known
+                return remote.is_telling(found := remote.stat(url, self._options).tag) and found == known
             except FileNotFoundError:
                 return known is None
 

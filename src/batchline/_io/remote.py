@@ -21,6 +21,7 @@ from batchline._io.exchange import (
     ReplyHead,
 )
 from batchline._io.folders import hashed
+from batchline._io.index_file import FileVersion
 from batchline._io.locations import is_hub, is_web, redact, split_bucket, split_hub
 from batchline._io.no_fork import no_fork
 from batchline._io.retries import Retries
@@ -39,14 +40,6 @@ class Download(NamedTuple):
     pieces: Pieces
 
 
-class Stat(NamedTuple):
-    """Without `ranges`, the object can only be downloaded whole, and `size` is a hint."""
-
-    version: str
-    size: int
-    ranges: bool
-
-
 def download(url: str, options: Options, known: str | None = None) -> Download | None:
     """Starts to read an object, unless its version is still `known`."""
     if known and is_immutable(url):
@@ -61,8 +54,8 @@ def download(url: str, options: Options, known: str | None = None) -> Download |
     return Download(version, reply.head.size or 0, _gunzipped(pieces, url) if reply.head.gzipped else pieces)
 
 
-def stat(url: str, options: Options) -> Stat:
-    """Asks for one byte, as a presigned URL allows no HEAD."""
+def stat(url: str, options: Options) -> FileVersion:
+    """Asks for one byte, as a presigned URL allows no HEAD. Without `ranges`, the size is only a hint."""
     transfer = _ResumableRead(url, options)
     try:
         reply = transfer.open(ObjectRequest(0, 1))
@@ -73,7 +66,7 @@ def stat(url: str, options: Options) -> Stat:
     with contextlib.closing(reply.body), contextlib.suppress(ConnectionError):
         next(reply.body, None)  # which frees the connection for the next request
     ranges = head.start is not None and head.size is not None and _allows_ranges(head) and not head.gzipped
-    return Stat(_version(head), head.size or 0, ranges)
+    return FileVersion(_version(head), head.size or 0, ranges)
 
 
 def read_range(url: str, options: Options, start: int, stop: int, version: str) -> bytes:

@@ -30,7 +30,7 @@ class RemoteFile(File):
     def version(self) -> FileVersion:
         if self._version is None:
             with allowing_fork():
-                self._version = FileVersion(*remote.stat(self._url, self._options))
+                self._version = remote.stat(self._url, self._options)
         return self._version
 
     def has_version(self, version: FileVersion) -> bool:
