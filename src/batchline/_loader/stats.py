@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, fields
+from itertools import chain
 from typing import NamedTuple
 
 from batchline._context.timing import Timing
@@ -85,7 +86,7 @@ class Meter:
         totals.transform_seconds += sum(transform)
         totals.collate_seconds += sum(collate)
         slowest = {text: seconds for seconds, text in totals.slowest}
-        for detail in (detail for some in details if some for detail in some):
+        for detail in chain.from_iterable(details):
             self.probed += detail.probed
             self.blocked += detail.blocked
             for name, seconds in detail.steps:

@@ -3,6 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import repeat
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias, cast
 
 import numpy as np
@@ -186,7 +187,7 @@ class Plan(NamedTuple):
             rows = found.reshape(len(ends), size)
         else:
             rows = [as_keys(found[start : start + size]) for start in range(0, len(found), size)]
-        tasks = [Task(epoch, seed, first, stride, row, end) for first, row, end in zip(firsts, rows, ends, strict=True)]
+        tasks = list(map(Task, repeat(epoch), repeat(seed), firsts, repeat(stride), rows, ends))
         if self.replaces:
             for task, its_positions in zip(tasks, positions.reshape(len(ends), size), strict=True):
                 task.replacements = self._replacements(order, seed, its_positions, len(task.indices))
