@@ -111,7 +111,7 @@ def test_after_the_last_batch_a_resume_gives_one_empty_pass():
 def test_any_batch_can_be_rebuilt_without_moving_the_loader():
     dataset = Noisy()
     loader = bl.DataLoader(dataset, 3, True, seed=0)
-    with pytest.raises(IndexError, match="no batch has been handed out"):
+    with pytest.raises(IndexError, match="has given no batch yet"):
         loader.indices()
     for number in range(2):
         state = loader.state_dict()

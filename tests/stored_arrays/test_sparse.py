@@ -57,7 +57,9 @@ def test_a_group_on_disk_gives_dense_batches(tmp_path, name):
         bl.Arrays(write(tmp_path / name, MATRIX.tocsc()))
 
 
-@pytest.mark.parametrize(("rows", "stored", "height", "classes"), [(20_000, 64_000, 1250, 90), (10**6, 2**19, 1047, 45)])
+@pytest.mark.parametrize(
+    ("rows", "stored", "height", "classes"), [(20_000, 64_000, 1250, 90), (10**6, 2**19, 1047, 45)]
+)
 def test_sorted_rows_are_mixed(tmp_path, rows, stored, height, classes):
     group = zarr.open_group(tmp_path / "a.zarr")  # no chunk is written, as only the order matters
     group.attrs.update({"encoding-type": "csr_matrix", "shape": [rows, 20_000]})

@@ -128,7 +128,9 @@ def test_a_store_that_workers_cannot_reopen_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("size", [0, 10])
-@pytest.mark.parametrize("layout", ["3", "3, plain, cut on both axes", "3, sharded", "3, sharded by rows", "3, index first"])
+@pytest.mark.parametrize(
+    "layout", ["3", "3, plain, cut on both axes", "3, sharded", "3, sharded by rows", "3, index first"]
+)
 def test_a_cut_chunk_names_its_rows(tmp_path, layout, size):
     write(tmp_path / "a.zarr", layout=layout)
     os.truncate(tmp_path / "a.zarr/c/0/0", size)

@@ -298,7 +298,7 @@ class DataLoader:
             if epoch is not None:
                 raise TypeError("an epoch needs a step to go with it")
             if tracker.current is None or not isinstance(tracker.current.last, Task):
-                raise IndexError("no batch has been handed out in this pass yet; name a step")
+                raise IndexError("this pass over the loader has given no batch yet; name a step")
             return tracker.current.last
         chosen = tracker.epoch if epoch is None else integer("epoch", epoch, 0, 2**63 - 1)
         return producer.task_at(Position(tracker.position.seed, chosen, producer.offset_of(integer("step", step))))

@@ -4,7 +4,7 @@ import math
 import multiprocessing
 from pathlib import Path
 
-from batchline._workers.cores import CGROUPS, MEMBERSHIP, cgroup_folders, read_or_empty
+from batchline._io.cgroups import CGROUPS, MEMBERSHIP, cgroup_folders, read_or_empty
 
 # By version: the limit, the use, and the line of memory.stat with the part of the use that is only cached files.
 _FILES = (
