@@ -4,9 +4,9 @@ Each of our rounds opens the arrays with an empty cache, so every chunk is decod
 one row at a time through h5py or zarr, and is timed on 4,096 random rows with the better of 0 and 2 workers.
 
 The sparse matrices have 20,000 columns, 5 % of them counts, in annbatch's own layout. The one of 20,000 rows can be
-open all at once, and the one of 80,000 cannot. annbatch holds 16,384 rows, which it reads in blocks of 512 (its default)
-or of 64. It needs Python 3.12, so it takes its turns in the interpreter that ANNBATCH_PYTHON names, which has annbatch
-and zarrs. Both give dense batches.
+open all at once, and the one of 80,000 cannot. annbatch holds 16,384 rows, which it reads in blocks of 512 (its
+default) or of 64. It needs Python 3.12, so it takes its turns in the interpreter that ANNBATCH_PYTHON names, which has
+annbatch and zarrs. Both give dense batches.
 
 Memory is the peak proportional set size of a fresh process and its two workers, and its anonymous part: the rest is
 mapped files, chiefly decoded chunks, which the system can drop. Linux only.

@@ -29,11 +29,16 @@ class Padded(NamedTuple):
 
 
 class Pad:
-    """A `collate_fn` that pads arrays, tensors or lists with `value` to the batch's largest size on every axis.
+    """A `collate_fn` that pads arrays, tensors or lists to the batch's largest size on every axis.
 
-    `length`, `multiple_of` and `side` govern a sample's `axis`, by default its first; the others are padded at their
-    end. A sample longer than `length` is an error, or with `truncate` loses its end. With `mask` the result is
-    `Padded(values, mask)`.
+    Args:
+        value: What to pad with.
+        length: Pad `axis` to this size in every batch. A longer sample is an error.
+        multiple_of: Round the size of `axis` up to a multiple of this.
+        side: Where `axis` is padded: `"right"` or `"left"`. The other axes are padded at their end.
+        truncate: Cut the end off a sample that is longer than `length`.
+        mask: Return `Padded(values, mask)`, where the mask is true for what is not padding.
+        axis: The axis of a sample that is its length. By default, the first.
     """
 
     _user_code = False

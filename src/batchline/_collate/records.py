@@ -17,9 +17,12 @@ from batchline._types import Batch, Sample
 class PadRecords:
     """A `collate_fn` from lists of dicts to `Padded(values={key: array (batch, longest, …)}, mask)`.
 
-    The keys are all that the batch has, or `keys`. Padding, a missing key and `None` get `value`, or `""` among
-    strings; `value` may be a dict with one for each key, where those left out get 0. `length` fixes the second axis.
-    If `keys` is a dict of example values, each key has its example's type, and at least its shape, in every batch.
+    Args:
+        value: What stands for padding, a missing key and `None`. Strings get `""`. A dict gives each key its own
+            value, and 0 to the keys that it leaves out.
+        length: The size of the second axis in every batch.
+        keys: The keys to keep. By default, all that the batch has. With a dict of example values, each key has its
+            example's type, and at least its shape, in every batch.
     """
 
     _user_code = False

@@ -17,6 +17,7 @@ from batchline._io.file import File, LocalFile, changed_error
 from batchline._io.folders import hashed
 from batchline._io.locations import redact
 
+_GzipError: type[Exception] = isal_zlib.error  # type: ignore[assignment]  # its stub has an instance
 _GZIP, _SHUFFLE = h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE
 
 
@@ -95,7 +96,7 @@ class Hdf5Array(ArrayFormat):
             table, is_simple = self._chunks_of(place, member, start, stop), set(storage.filters) <= {_GZIP, _SHUFFLE}
             if is_simple or not isinstance(place.file, LocalFile):
                 held = hdf5_file.read_ranges(place.file, [(row[-3], row[-2]) for row in table])
-            with contextlib.suppress(isal_zlib.error, ValueError):  # then h5py reads it, or says why it cannot
+            with contextlib.suppress(_GzipError, ValueError):  # then h5py reads it, or says why it cannot
                 if is_simple:
                     return self._assemble(member, start, stop, table, held)
         elif storage.plain and storage.offset is not None:
@@ -142,7 +143,7 @@ def _unpacked(content: bytes, filters: list[int], dtype: np.dtype, shape: tuple[
         if each == _GZIP:
             data = np.frombuffer((state := isal_zlib.decompressobj()).decompress(data.data, size + 1), np.uint8)
             if not state.eof:
-                raise isal_zlib.error("the chunk does not end where it should")
+                raise _GzipError("the chunk does not end where it should")
         elif dtype.itemsize > 1:
             data = np.stack(list(data.reshape(dtype.itemsize, -1)), axis=1).reshape(-1)
     return data.view(dtype).reshape(shape)

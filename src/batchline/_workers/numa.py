@@ -16,8 +16,12 @@ Topology = Mapping[int, frozenset[int]]
 class Numa:
     """How workers are bound to NUMA nodes.
 
-    `policy` is "round_robin", "fill_first", "interleave", "load_balanced", or a list with a node for each worker.
-    `nodes` limits the nodes used. With `strict`, a binding that fails is an error and not a warning.
+    Args:
+        policy: `"round_robin"` takes the nodes in turn. `"fill_first"` uses all of one node's cores before the next.
+            `"load_balanced"` gives each node workers in proportion to its cores. `"interleave"` takes the nodes in
+            turn, and spreads each worker's memory over all of them. A list names the node of each worker.
+        nodes: The nodes to use. By default, all.
+        strict: Raise an error if a binding fails, in place of a warning.
     """
 
     policy: str | Sequence[int] = "round_robin"
