@@ -30,9 +30,15 @@ def test_a_given_graph_decides_the_layout_and_nothing_is_searched(monkeypatch):
 @pytest.mark.parametrize(
     "columns", [slice(15), slice(1, 15), slice(1, None), slice(None, None, -1)], ids=["self", "others", "more", "back"]
 )
-def test_a_graph_may_hold_the_row_itself_and_more_neighbours_in_any_order(columns):
-    given = torch.tensor(INDICES[:, columns].copy()), DISTANCES[:, columns] * 1e200
-    np.testing.assert_allclose(quick(max_steps=3).fit_transform(X, neighbors=given), expected(), atol=0.02)
+def test_a_graph_may_hold_the_row_itself_and_more_neighbours_in_any_order(columns, monkeypatch):
+    graphs, make = [], _fitting.fuzzy_graph
+    monkeypatch.setattr(_fitting, "fuzzy_graph", lambda *found: graphs.append(make(*found)) or graphs[-1])
+    for neighbors in None, (torch.tensor(INDICES[:, columns].copy()), DISTANCES[:, columns] * 1e200):
+        quick(max_steps=1).fit(X, neighbors=neighbors)
+    searched, given = graphs
+    np.testing.assert_array_equal(given.starts, searched.starts)
+    np.testing.assert_array_equal(given.neighbors, searched.neighbors)
+    np.testing.assert_allclose(given.weights, searched.weights, atol=1e-3)
 
 
 def expected():

@@ -116,7 +116,7 @@ def test_a_policy_picks_evenly(monkeypatch, policy, shear, across, down, degrees
     picked = []
     monkeypatch.setattr(_Policy, "_operate", lambda _, plan, name, amount: picked.append((name, round(amount, 3))))
     results(policy, count=3000)
-    assert len(picked) == 3000 * getattr(policy, "num_ops", 1)
+    assert len(picked) == 3000 * (2 if isinstance(policy, v2.RandAugment) else 1)
     amounts = dict(
         zip(OPERATIONS[1:12], [shear, shear, across, down, degrees, *[factor] * 4, bits, threshold], strict=True)
     )

@@ -75,7 +75,9 @@ class ActorPool(RestartingPool[TaskT, ResultT]):
         self._stalled_since: float | None = None
         self._warned = False
         self._actors: dict[int, _Actor[TaskT, ResultT]] = {}
-        self._spawn_all()
+        with self._closed_on_failure():
+            for number in range(config.count):
+                self._spawn(number)
 
     def _spawn(self, number: int) -> None:
         handle = _actor_class(self._ray).remote(self._config.info(number))

@@ -132,10 +132,12 @@ class ProcessPool(RestartingPool[TaskT, ResultT]):
 
     def resize(self, config: WorkerConfig) -> None:
         """Start or end workers to reach another count. None may have a task that is still wanted."""
-        self._config, self._bindings, self.group = config, bindings(config.numa, config.count), 1
-        self._slots.keep_idle(config.depth + config.count + 2)
-        self._end([self._forget(number) for number in range(config.count, len(self._children))])
-        self._spawn_all(len(self._children))
+        with self._closed_on_failure():
+            self._config, self._bindings, self.group = config, bindings(config.numa, config.count), 1
+            self._slots.keep_idle(config.depth + config.count + 2)
+            self._end([self._forget(number) for number in range(config.count, len(self._children))])
+            for number in range(len(self._children), config.count):
+                self._spawn(number)
 
     def _forget(self, number: int) -> _Child[TaskT, ResultT]:
         child = self._children.pop(number)

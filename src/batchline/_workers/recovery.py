@@ -1,8 +1,9 @@
 """What the process pool and the Ray pool share: the tasks in flight, and the policy for workers that die."""
 
+import contextlib
 import time
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Generic
 
@@ -61,10 +62,10 @@ class RestartingPool(Generic[TaskT, ResultT]):
     def close(self) -> None:
         raise NotImplementedError
 
-    def _spawn_all(self, first: int = 0) -> None:
+    @contextlib.contextmanager
+    def _closed_on_failure(self) -> Iterator[None]:
         try:
-            for worker in range(first, self._config.count):
-                self._spawn(worker)
+            yield
         except BaseException:
             self.close()
             raise
