@@ -11,6 +11,7 @@ import re
 import sys
 import time
 import timeit
+from functools import partial
 
 import numpy as np
 from harness import drain, fashion_mnist, figure, medians, rate, row, seconds
@@ -43,8 +44,8 @@ class Samples:
         return (self.later if self.later and index >= self.turn else self.work)(index)
 
 
-def steady(dataset, batch_size, workers, settle, skip=0):
-    """Samples a second, once `skip` samples and then `settle` seconds have passed; and the workers by then."""
+def steady(dataset, batch_size, workers, settle, skip, chosen):
+    """Samples a second, once `skip` samples and then `settle` seconds have passed. `chosen` gets the workers."""
     with bl.DataLoader(
         dataset, batch_size, isinstance(dataset, tuple), num_workers=workers, persistent_workers=True
     ) as loader:
@@ -56,7 +57,8 @@ def steady(dataset, batch_size, workers, settle, skip=0):
             while (elapsed := time.perf_counter() - start) < span:
                 next(batches)
                 count += batch_size
-        return count / elapsed, loader.stats().workers
+        chosen.append(loader.stats().workers)
+        return count / elapsed
 
 
 def adaptive():
@@ -67,10 +69,13 @@ def adaptive():
         ("ready arrays", fashion_mnist(), None, 256, (0, 1, 2), 0),
         ("samples that wait at first and then compute", changing, Samples(computes), 32, (2, 4), 8000),
     ]:
-        fixed = {count: steady(like or dataset, batch_size, count, 0.4)[0] for count in counts}
-        (found, workers), best = steady(dataset, batch_size, "adaptive", 4, skip), max(fixed, key=fixed.get)
-        ours, peer = f"{figure(found)} samples/s, {workers} workers", f"{best} workers: {figure(fixed[best])}"
-        row(f'`"adaptive"`, {work}', ours, peer, found / fixed[best])
+        chosen = []
+        runs = {count: partial(steady, like or dataset, batch_size, count, 0.4, 0, []) for count in counts}
+        runs["adaptive"] = partial(steady, dataset, batch_size, "adaptive", 4, skip, chosen)
+        found = medians(runs, warm_up=False)
+        best, workers = max(counts, key=found.get), " or ".join(map(str, sorted(set(chosen))))
+        ours, peer = f"{figure(found['adaptive'])} samples/s, {workers} workers", f"{best}: {figure(found[best])}"
+        row(f'`"adaptive"`, {work}', ours, f"a fixed {peer}", found["adaptive"] / found[best])
 
 
 def cure(planted, named, make, apply, epochs=1, step=0.0):
