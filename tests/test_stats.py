@@ -9,7 +9,7 @@ import pytest
 import batchline as bl
 from batchline._loader.producer import INDEXED, ONE_READER
 from batchline._loader.stats import Meter, Stats
-from batchline._loader.verdict import judge
+from batchline._loader.verdict import judge, report
 from batchline._workers.protocol import WorkerConfig
 
 
@@ -124,7 +124,7 @@ VERDICTS = {
         PROCESSES,
         INDEXED,
         "none",
-        "not the bottleneck",
+        "Most of the wait was for the first batch",
     ),
     "short epochs": (
         {"startup_seconds": 6, "read_seconds": 1},
@@ -149,3 +149,28 @@ def test_the_verdict_on_given_timings(timings, passes, config, reading, cause, c
     meter.totals, meter.passes = totals, passes
     verdict = judge(meter, config, reading, cores=4)
     assert verdict.cause == cause and cure in f"{verdict.advice} num_workers={verdict.workers}"
+
+
+def meter_of(**timings):
+    meter = Meter()
+    meter.totals, meter.passes = Stats(batches=1000, elapsed_seconds=10, wait_seconds=8, **timings), 1
+    return meter
+
+
+@pytest.mark.parametrize(("step", "advised"), [(None, True), ("its step Compose", True), ("its step blur", False)])
+def test_a_list_of_steps_is_advised_only_if_the_slow_one_is_unknown(step, advised):
+    meter = meter_of(transform_seconds=18)
+    meter.steps.update({step: 17} if step else {})
+    assert ("as a list" in judge(meter, PROCESSES, INDEXED, cores=2).advice) == advised
+
+
+def test_an_adaptive_loader_says_why_it_advises_a_number():
+    meter = meter_of(read_seconds=18)
+    meter.probed = meter.blocked = 1
+    text = str(report(meter, WorkerConfig(2, "processes", adaptive=True), INDEXED, may_adapt=True))
+    assert "in which 'adaptive' added workers. To start with enough, try num_workers=" in text
+
+
+def test_a_slow_lambda_is_named_by_its_line():
+    stats = after_a_pass(bl.DataLoader(range(12), 2, transform=[abs, lambda value: slowly(value) + 1]))
+    assert "in its step lambda at test_stats.py:" in str(stats)

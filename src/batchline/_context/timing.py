@@ -50,7 +50,7 @@ class StepTimes:
 def name_of(function: object) -> str:
     function = getattr(function, "func", function)  # a partial
     if (code := getattr(function, "__code__", None)) is not None and code.co_name == "<lambda>":
-        return f"the lambda at {code.co_filename.rpartition('/')[2]}:{code.co_firstlineno}"
+        return f"lambda at {code.co_filename.rpartition('/')[2]}:{code.co_firstlineno}"
     return str(getattr(function, "__name__", type(function).__name__))
 
 

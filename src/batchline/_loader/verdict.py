@@ -12,7 +12,7 @@ from batchline._workers.tuning import NEGLIGIBLE_WAIT, WAITS, needed_workers, us
 _CHEAPER = {
     "read": "Read fewer fields, pack small files into shards, or give your dataset __getitems__ or __getbatch__.",
     "transform": "Make it cheaper: use batchline.vision for images, store smaller samples, or do part of it in "
-    "batch_transform or on the device. Given as a list of steps, each is timed.",
+    "batch_transform or on the device.",
     "collate": "Make it cheaper: use the default collation or Pad, and fewer, larger and narrower arrays in a sample.",
 }
 _STAGE_NAMES = {"read": "Reading", "transform": "The transform", "collate": "Collation"}
@@ -35,7 +35,12 @@ def report(meter: Meter, config: WorkerConfig, reading: str, may_adapt: bool) ->
     verdict = judge(meter, config, reading)
     adapts = may_adapt and verdict.workers and reading != MANY_READERS and not config.adaptive
     advice = verdict.advice
-    if verdict.workers is not None:
+    if verdict.workers and config.adaptive:
+        advice += (
+            " These totals include the time in which 'adaptive' added workers. "
+            f"To start with enough, try num_workers={verdict.workers}."
+        )
+    elif verdict.workers is not None:
         advice += f" Try num_workers={verdict.workers}" + (", or 'adaptive'." if adapts else ".")
     stats._report = (
         f"{stats.batches:,} batches ({stats.samples:,} samples) in {stats.elapsed_seconds:.3g} s, "
@@ -56,6 +61,8 @@ def judge(meter: Meter, config: WorkerConfig, reading: str, cores: int | None = 
     waited = stats.wait_seconds - (stats.startup_seconds if meter.passes == 1 < stats.batches else 0)
     idle = work < 0.25 * config.count * stats.elapsed_seconds  # then the wait is only the cost of `next()` itself
     if waited < NEGLIGIBLE_WAIT * (3 if idle else 1) * stats.elapsed_seconds:
+        if stats.startup_seconds > 0.25 * stats.elapsed_seconds:
+            return Verdict("none", "Most of the wait was for the first batch. Run for longer to judge the rest.")
         return Verdict("none", "The loader is not the bottleneck, so a faster one would gain little.")
     if meter.passes > 1 and config.count and not config.persistent and stats.startup_seconds > 0.4 * waited:
         return Verdict(
@@ -117,4 +124,6 @@ def _judge_work(meter: Meter, config: WorkerConfig, reading: str, stage: str, co
     if count > config.count:
         return Verdict(kind, f"{cause}.", count)
     cure = _CHEAPER[stage] if stage != "read" or reading == INDEXED else "Make the stream's stages cheaper."
+    if stage == "transform" and (not meter.steps or step.endswith(" Compose")):
+        cure += " To time each of its steps, pass them as a list."
     return Verdict(kind, f"{cause}, and more workers would find no free core. {cure}")
