@@ -138,6 +138,7 @@ def test_mix_keeps_the_shares_far_into_a_long_epoch():
         ("StratifiedSampler", ("label",), TypeError, "not a str"),
         ("StratifiedSampler", ([1], "yes"), ValueError, "balance must be one of"),
         ("MixSampler", ([1, 2], [1]), ValueError, "2 sizes but 1 weights"),
+        ("MixSampler", ([range(10**12), range(5)], [1, 1]), ValueError, r"not datasets: pass Concat\(\*datasets\)"),
         ("MixSampler", ([1, 0], [1, 2]), ValueError, r"zero for an empty part, but weights\[1\] is 2"),
         ("MixSampler", ([1, 2], [0, 0]), ValueError, "weights are zero"),
         ("MixSampler", ([1, 2], [1, -1]), ValueError, r"weights\[1\] is -1"),

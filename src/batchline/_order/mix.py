@@ -3,7 +3,7 @@
 import copy
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sized
 from typing import Protocol, Self, runtime_checkable
 
 import numpy as np
@@ -60,6 +60,9 @@ class MixSampler(SamplerHooks):
         weights: ArrayLike | Mapping[int, ArrayLike],
         num_samples: int | None = None,
     ) -> None:
+        # NumPy would read every sample of every dataset before it found that they are not numbers.
+        if isinstance(sizes, list | tuple) and any(isinstance(it, Sized) and getattr(it, "ndim", 1) for it in sizes):
+            raise ValueError("sizes must be a Concat or its parts' lengths, not datasets: pass Concat(*datasets)")
         self._concat = sizes if isinstance(sizes, Concatenation) else None
         self._sizes = integers("sizes", sizes.sizes if isinstance(sizes, Concatenation) else sizes).copy()
         self._stages = _stages(weights, self._sizes)
