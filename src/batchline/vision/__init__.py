@@ -45,5 +45,5 @@ __all__ = [
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> NoReturn:
-        advice = ": import it from torchvision.transforms.v2, whose transforms can stand anywhere in a chain"
+        advice = ": import it from torchvision.transforms.v2, whose transforms can stand anywhere in a Compose"
         raise AttributeError(f"batchline.vision has no {name}{advice if name[:1].isupper() else ''}")
