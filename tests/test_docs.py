@@ -70,7 +70,9 @@ def test_the_site_builds_with_every_public_name_and_needs_no_other_host(tmp_path
     anchors = set(re.findall(r'<h\d id="batchline\.([\w.]+)"', (tmp_path / "reference.html").read_text()))
     interface = (ROOT / "tests" / "golden" / "interface.txt").read_text()
     assert {name for name in re.findall(r"^[\w.]+", interface, re.M) if "__" not in name} - anchors == set()
-    assert "pad_last" in (tmp_path / "search" / "search_index.json").read_text()
+    assert ">Spec<" not in (tmp_path / "reference.html").read_text()
+    searched = (tmp_path / "search" / "search_index.json").read_text()
+    assert "pad_last" in searched and "files/examples" not in searched
     for page in tmp_path.rglob("*.html"):
         assert not re.search(r'<(script|link|img)[^>]*="(https?:)?//', page.read_text()), page.name
 

@@ -10,6 +10,8 @@ ROOT = Path(__file__).parents[2]
 ROOT_PAGES = {"README.md": "index.md", "CHANGELOG.md": "changelog.md", "CONTRIBUTING.md": "contributing.md"}
 # Code is matched too, so that what only looks like a link within it is left alone.
 CODE_OR_LINK = re.compile(r"^```.*?^```|`[^`\n]*`|\]\((?!\w+:)(?P<path>[^)#\s]+)", re.M | re.S)
+NOT_SEARCHED = "---\nsearch: {exclude: true}\n---\n"  # an example that uses a word would rank above its guide
+PRIVATE_TYPE = re.compile(r'(?<=</b>)\s*\(<code>(?:(?!</code>).)*title="batchline[\w.]*\._.*?</code>(?:(, )|\))')
 
 
 def on_files(files, config):
@@ -37,5 +39,10 @@ def on_files(files, config):
             files.append(page)
     for name in sorted(listed):
         language = "python" if name.endswith(".py") else "text"
-        listing = f"# {name}\n\n````{language}\n{(ROOT / name).read_text()}````\n"
+        listing = f"{NOT_SEARCHED}# {name}\n\n````{language}\n{(ROOT / name).read_text()}````\n"
         files.append(File.generated(config, f"files/{name}.md", content=listing))
+
+
+def on_post_page(output, page, config):
+    """Leave out a parameter's type if it is a private alias, such as `Spec`, which a reader cannot look up."""
+    return PRIVATE_TYPE.sub(lambda found: " (" if found[1] else "", output)
