@@ -8,7 +8,7 @@ import pytest
 
 import batchline as bl
 from batchline._loader.producer import INDEXED, ONE_READER
-from batchline._loader.stats import Meter, Stats
+from batchline._loader.stats import Meter, SlowSample, Stats
 from batchline._loader.verdict import judge, report
 from batchline._workers.protocol import WorkerConfig
 
@@ -125,6 +125,14 @@ VERDICTS = {
         INDEXED,
         "none",
         "Most of the wait was for the first batch",
+    ),
+    "first downloads": (
+        {"startup_seconds": 7, "read_seconds": 8, "slowest": (SlowSample(6, "the batch of indices [0, 1]"),)},
+        1,
+        PROCESSES,
+        INDEXED,
+        "none",
+        "first batch",
     ),
     "short epochs": (
         {"startup_seconds": 6, "read_seconds": 1},

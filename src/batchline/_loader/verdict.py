@@ -24,6 +24,9 @@ class Verdict(NamedTuple):
     workers: int | None = None  # to try
 
 
+_TOO_SHORT = Verdict("none", "Most of the wait was for the first batch. Run for longer to judge the rest.")
+
+
 def report(meter: Meter, config: WorkerConfig, reading: str, may_adapt: bool) -> Stats:
     """A copy of the totals that prints its verdict. With `may_adapt`, the loader takes "adaptive"."""
     stats = replace(meter.add_up(), workers=config.count, backend=config.backend if config.count else None)
@@ -62,7 +65,7 @@ def judge(meter: Meter, config: WorkerConfig, reading: str, cores: int | None = 
     idle = work < 0.25 * config.count * stats.elapsed_seconds  # then the wait is only the cost of `next()` itself
     if waited < NEGLIGIBLE_WAIT * (3 if idle else 1) * stats.elapsed_seconds:
         if stats.startup_seconds > 0.25 * stats.elapsed_seconds:
-            return Verdict("none", "Most of the wait was for the first batch. Run for longer to judge the rest.")
+            return _TOO_SHORT
         return Verdict("none", "The loader is not the bottleneck, so a faster one would gain little.")
     if meter.passes > 1 and config.count and not config.persistent and stats.startup_seconds > 0.4 * waited:
         return Verdict(
@@ -73,6 +76,8 @@ def judge(meter: Meter, config: WorkerConfig, reading: str, cores: int | None = 
     outliers = [slow for slow in stats.slowest if slow.seconds > 5 * (work - slow.seconds) / stats.batches]
     if sum(slow.seconds for slow in outliers) > 0.25 * waited:
         seconds, description = outliers[0]
+        if stats.wait_seconds - waited > max(seconds, 2 * waited):  # it may only have waited for the first downloads
+            return _TOO_SHORT
         return Verdict(
             "sample",
             f"Loading {description} took {seconds:.3g} s, and the batches behind it had to wait. "
