@@ -67,10 +67,12 @@ def test_links_lead_to_files_and_headings_on_github(page):
 
 def test_the_site_builds_with_every_public_name_and_needs_no_other_host(tmp_path):
     run(ROOT, "-m", "mkdocs", "build", "--site-dir", tmp_path)
-    anchors = set(re.findall(r'<h\d id="batchline\.([\w.]+)"', (tmp_path / "reference.html").read_text()))
+    reference = (tmp_path / "reference.html").read_text()
+    # A name has a heading, or a line under its class's "Attributes".
+    anchors = set(re.findall(r'(?:<h\d id|<b><code><span title)="batchline\.([\w.]+)"', reference))
     interface = (ROOT / "tests" / "golden" / "interface.txt").read_text()
     assert {name for name in re.findall(r"^[\w.]+", interface, re.M) if "__" not in name} - anchors == set()
-    assert ">Spec<" not in (tmp_path / "reference.html").read_text()
+    assert ">Spec<" not in reference
     searched = (tmp_path / "search" / "search_index.json").read_text()
     assert "pad_last" in searched and "files/examples" not in searched
     for page in tmp_path.rglob("*.html"):

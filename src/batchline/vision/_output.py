@@ -91,7 +91,8 @@ class Normalize(Step):
 
     def __init__(self, mean: Sequence[float], std: Sequence[float], inplace: bool = False) -> None:
         super().__init__()
-        self.mean, self.std = per_channel("mean", mean), per_channel("std", std)
+        self.mean = per_channel("mean", mean)
+        self.std = per_channel("std", std)
         if not all(self.std):
             raise ValueError(f"std must not be 0, as it is in {std!r}")
         refuse_inplace(inplace)
