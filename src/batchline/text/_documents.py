@@ -59,7 +59,10 @@ class Documents(BuiltinDataset):
         eos = None if eos is None else integer("eos", eos, 0, 2**63 - 1)
         stored = None if dtype is None else token_type(dtype)
         if tokenizer is not None and _names_files(source):
-            raise TypeError("a path is read as token files; to tokenize a table's text, give Table(path)")
+            raise TypeError(
+                "a path is read as token files; to tokenize a table's text, give Table(path), "
+                "and for plain text files, give a list of their texts"
+            )
         source = [source] if isinstance(source, str | os.PathLike) else source
         self._corpus: Corpus
         if tokenizer is None and isinstance(source, list | tuple) and source and _is_path(source[0]):
