@@ -1,4 +1,4 @@
-"""Feeds mutated files to the parsers of tar, the offset index, npy, ten, batch files, and the tables' formats.
+"""Feeds mutated files to the parsers of shards, arrays, token files, tables, images and sound.
 
     python tests/fuzz.py --sanitize --seconds 120
 
@@ -297,6 +297,38 @@ def fuzz_arrow(rng, folder):
     return True
 
 
+def fuzz_sparse(rng, folder):
+    """Rows that are read hold the values that their starts and columns name."""
+    from batchline._formats.array_reader import dense_rows
+
+    parts = [np.array([0, 2, 2, 5], "i8"), np.array([0, 3, 1, 1, 2], "i4"), np.ones(5, rng.choice("?bhiqfdFD"))]
+    data = mutate(rng, parts[at := rng.randrange(2)].tobytes())
+    parts[at] = np.frombuffer(data, parts[at].dtype, len(data) // parts[at].itemsize).copy()
+    starts, columns, values = parts
+    try:
+        rows = dense_rows([parts], np.zeros(3, np.int64), np.arange(3), 4, values.dtype)
+    except ValueError:
+        return False
+    counts = [np.bincount(columns[starts[row] : starts[row + 1]], minlength=4) for row in range(3)]
+    assert np.array_equal(rows, np.array(counts).astype(values.dtype))
+    return True
+
+
+def fuzz_sound(rng, folder):
+    """The formats whose frames native code finds. FLAC has checksums, so what is read of it must be right."""
+    from media.recordings import sound
+
+    from batchline.audio import Decode
+
+    data, decode = sound(kind := rng.choice(["flac", "mp3"]), 8000, 1, 0.6), Decode()
+    try:
+        samples = decode(bytes(mutate(rng, data)))
+    except bl.FormatError:
+        return False
+    assert kind == "mp3" or np.array_equal(samples, decode(data))
+    return True
+
+
 TARGETS = {
     "token file": fuzz_token_file,
     "tar": fuzz_tar,
@@ -307,6 +339,8 @@ TARGETS = {
     "TFRecord": fuzz_tfrecord,
     "JSON Lines": fuzz_json_lines,
     "Arrow": fuzz_arrow,
+    "sparse rows": fuzz_sparse,
+    "sound": fuzz_sound,
 }
 TARGETS["image chain"] = lambda rng, _: fuzz_images.fuzz_chain(rng, mutate)
 TARGETS["PNG mask"] = lambda rng, _: fuzz_images.fuzz_png_mask(rng, mutate)
@@ -329,7 +363,7 @@ def run(name, seed, cases):
 
 def run_sanitized(arguments):
     """Runs this script again, on a copy of the package whose native parsers are instrumented."""
-    build, modules = ROOT / "build" / "fuzz", ["tar", "image", "text", "rows", "columns"]
+    build, modules = ROOT / "build" / "fuzz", ["tar", "image", "text", "rows", "columns", "media"]
     flags = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS"
     options = [f"-DCMAKE_CXX_FLAGS={flags}", "-DCMAKE_BUILD_TYPE=Debug", f"-DPython_EXECUTABLE={sys.executable}"]
     subprocess.run(["cmake", "-S", ROOT, "-B", build, *options], check=True, stdout=subprocess.DEVNULL)
