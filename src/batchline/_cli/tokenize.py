@@ -11,7 +11,6 @@ from batchline._cli.output import Report, check_destination, counted, local_argu
 from batchline._cli.source import SourceSpec
 from batchline._cli.source_options import takes_source
 from batchline._cli.user_code import find_object, is_object_name
-from batchline._context.user_code import is_a
 from batchline._errors import Error, require
 from batchline._types import Sample
 
@@ -52,6 +51,7 @@ def tokenize(
     An interrupted run continues where it stopped, from the folder PREFIX.unfinished.
     """
     from batchline.text import Documents
+    from batchline.text._tokenizer import compiled
 
     prefix = local_argument(out).removesuffix(".bin")
     if not os.path.basename(prefix):
@@ -63,7 +63,7 @@ def tokenize(
             raise Error(f"{path} exists; --force replaces it")
     if os.path.exists(unfinished) and set(os.listdir(unfinished)) - {"text"}:
         raise Error(f"{unfinished} is needed for the work in progress, but holds other files; choose another --out")
-    tokenizer = _load(name)
+    tokenizer = compiled(_load(name))
     ending = None if eos is None else _token_number(tokenizer, eos)
     if source.kind == "table":
         source = dataclasses.replace(source, fields=(column,))
@@ -98,7 +98,7 @@ def _load(name: str) -> Sample:
 def _token_number(tokenizer: Sample, token: str) -> int:
     if token.isdecimal():
         return int(token)
-    if not (is_a(tokenizer, "tokenizers", "Tokenizer") or is_a(tokenizer, "transformers", "PreTrainedTokenizerBase")):
+    if not hasattr(tokenizer, "get_vocab"):
         raise click.UsageError(f"--eos must be a number for this kind of tokenizer, not {token}")
     if (number := tokenizer.get_vocab().get(token)) is None:
         raise click.UsageError(f"--eos must be a number or one of the tokenizer's tokens, and {token} is neither")

@@ -15,10 +15,27 @@ class TextEncoder(NamedTuple):
     vocabulary: int | None
 
 
+def compiled(tokenizer: Sample) -> Sample:
+    """From `tokenizers` 1.0 on, a `Tokenizer` holds only settings, and is compiled into what encodes."""
+    is_settings = is_a(tokenizer, "tokenizers", "Tokenizer") and hasattr(tokenizer, "compile")
+    return tokenizer.compile() if is_settings else tokenizer
+
+
 def as_encoder(tokenizer: Sample) -> TextEncoder:
     """From a tokenizer of `transformers` or `tokenizers`, a function of one text, or an object with `encode`."""
     wrapped = type(tokenizer).__module__.startswith("transformers.") and getattr(tokenizer, "is_fast", False)
-    fast = tokenizer.backend_tokenizer if wrapped else tokenizer
+    fast = compiled(tokenizer.backend_tokenizer if wrapped else tokenizer)
+    if is_a(fast, "tokenizers", "CompiledTokenizer"):
+        options = {
+            "padding": None,
+            "truncation": None,
+            "encode_special_tokens": wrapped and tokenizer.split_special_tokens,
+        }
+        return TextEncoder(
+            lambda texts: [array.array("I", encoding.ids) for encoding in fast.encode_batch(texts, **options)],
+            digest((fast, options)),
+            fast.get_vocab_size(),
+        )
     if is_a(fast, "tokenizers", "Tokenizer"):
         splits = tokenizer.split_special_tokens if wrapped else fast.encode_special_tokens
         if fast.truncation or fast.padding or fast.encode_special_tokens != splits:
