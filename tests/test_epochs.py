@@ -224,7 +224,8 @@ def test_importing_and_loading_arrays_needs_nothing_heavy():
     run_script("""
         import sys, numpy as np, batchline as bl
         list(bl.DataLoader(np.arange(9), 2, True))
-        assert not {"torch", "jax", "pyarrow", "PIL", "ray", "multiprocessing", "asyncio"} & set(sys.modules)
+        assert not {"torch", "jax", "pyarrow", "PIL", "ray", "asyncio"} & set(sys.modules)
+        assert "multiprocessing" not in sys.modules or sys.version_info >= (3, 14)  # see _workers/start_method.py
         sys.modules["torch"] = None
         try:
             bl.DataLoader([1], output="torch")
