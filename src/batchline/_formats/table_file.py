@@ -135,11 +135,7 @@ def _read_csv(files: list[TablePath], fields: Fields, options: CsvOptions, stora
     for (delimiter, _), parts in alike.items():
         text = join([(files[at].name, table) for at, table in parts])
         place = functools.partial(describe_row, [(files[at].name, len(table)) for at, table in parts])
-        cells = Cells(text, delimiter, options.decimal, place)
-        wanted = set(fields.wanted or text.column_names)
-        typed = pa.table(
-            {name: cells.typed(name, fields) if name in wanted else text[name] for name in text.column_names}
-        )
+        typed = Cells(text, delimiter, options.decimal, place).typed(fields)
         for at, table in parts:
             tables[at], typed = typed[: len(table)], typed[len(table) :]
     return tables

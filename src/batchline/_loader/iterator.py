@@ -42,8 +42,8 @@ class LoaderContext(NamedTuple):
 
     def settled(self, producer: BatchProducer, off_thread: bool = False) -> WorkerConfig:
         """The workers for a pass; under "adaptive", the fewest that may run."""
-        config = settled(self.workers, self.ranks(), producer.needs_processes(), off_thread)
-        return replace(config, groups=producer.may_run_ahead and config.prefetch_factor > 1)
+        groups = producer.may_run_ahead and self.workers.prefetch_factor > 1
+        return settled(self.workers, self.ranks(), producer.needs_processes(), off_thread, groups)
 
 
 class EpochIterator:
@@ -52,12 +52,8 @@ class EpochIterator:
     """
 
     def __init__(self, producer: BatchProducer, context: LoaderContext) -> None:
-        self._producer, self._context, self._meter, self._totals = (
-            producer,
-            context,
-            context.meter,
-            context.meter.totals,
-        )
+        self._producer, self._context, self._tuner = producer, context, context.tuner
+        self._meter, self._totals = context.meter, context.meter.totals
         self._last_seen = 0.0  # when the consumer last left this iterator
         self._least = 0
         self._state: IteratorState | None = None
@@ -114,8 +110,8 @@ class EpochIterator:
         self._refuse_if_closed()
         context = self._context
         config = context.settled(self._producer, off_thread=loop is not None)
-        if context.tuner is not None:
-            self._least, config = config.count, replace(config, count=context.tuner.count(config.count))
+        if self._tuner is not None:
+            self._least, config = config.count, replace(config, count=self._tuner.count(config.count))
         self._meter.config = config
         self._lease = WorkerLease(context.manager, config)
         try:
@@ -176,7 +172,7 @@ class EpochIterator:
         totals = self._totals
         totals.batches += 1
         totals.samples += count
-        if (tuner := self._context.tuner) is not None and totals.batches >= tuner.due and (lease := self._lease):
+        if (tuner := self._tuner) is not None and totals.batches >= tuner.due and (lease := self._lease):
             self._meter.config = lease.config
             lease.wanted = tuner.observe(lease.config, self._least, batch)
         return batch

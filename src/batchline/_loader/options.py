@@ -97,7 +97,7 @@ class Placement:
     def __init__(self, distributed: bool | ProcessGroup | None, rank: int | None, world_size: int | None) -> None:
         self._distributed = distributed
         self._known: Ranks | None = None
-        group = distributed if isinstance(distributed, ProcessGroup) else None
+        group = distributed if not isinstance(distributed, bool) and isinstance(distributed, ProcessGroup) else None
         if group is None and distributed not in (None, True, False):
             raise TypeError(
                 f"distributed must be True, False or a process group that has this rank, not {distributed!r}"
@@ -190,7 +190,9 @@ def checked_workers(
     )
 
 
-def settled(config: WorkerConfig, ranks: Ranks, user_code: bool, off_thread: bool) -> WorkerConfig:
+def settled(
+    config: WorkerConfig, ranks: Ranks, user_code: bool, off_thread: bool, groups: bool = False
+) -> WorkerConfig:
     """The workers for one pass. `off_thread` says that loading must not run in the caller's thread."""
     count = config.count
     if config.adaptive:  # the fewest that may run. The user's code stays out of the consumer, which forks later ones.
@@ -206,4 +208,4 @@ def settled(config: WorkerConfig, ranks: Ranks, user_code: bool, off_thread: boo
     if off_thread or config.timeout is not None:  # nothing can time out the thread that it runs in
         count = max(count, 1)
     backend = config.backend if config.backend != "auto" else "processes" if user_code else "threads"
-    return replace(config, count=count, backend=backend, rank=ranks.rank, world_size=ranks.world_size)
+    return replace(config, count=count, backend=backend, rank=ranks.rank, world_size=ranks.world_size, groups=groups)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from itertools import chain
 from typing import NamedTuple
 
-from batchline._context.timing import Timing
+from batchline._context.timing import Probe, Timing
 from batchline._workers.protocol import WorkerConfig
 
 _MOST_SLOWEST = 5
@@ -74,6 +74,7 @@ class Meter:
         self.pending: list[Timing] = []
         self.config: WorkerConfig | None = None  # of the latest pass
         self.passes = 0
+        self.probe = Probe()  # for a job that lasts only one pass, and runs in the consumer
         self.probed = self.blocked = 0.0
         self.steps: Counter[str] = Counter()
 

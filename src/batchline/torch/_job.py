@@ -64,11 +64,11 @@ class FetchJob:
     collate_fn: Callable[[Sample], Batch]
     drop_last: bool
     base_seed: int
+    probe: Probe
     worker_init_fn: Callable[[int], object] | None = None
     salt: int | None = None
     pass_seed: int | None = None  # a DataPipe's
     _fetcher: MapFetcher | StreamFetcher | None = field(default=None, init=False)
-    _probe: Probe = field(default_factory=Probe, init=False)
     _repetition: int = field(default=-1, init=False)
     _turn: int = field(default=0, init=False)
     gathering = None
@@ -105,18 +105,14 @@ class FetchJob:
             self._fetcher = MapFetcher(self.dataset, self.batched, self.collate_fn, rows)
 
     def fetch(self, request: FetchRequest) -> tuple[Batch, Timing]:
-        fetcher, probe = self._fetcher, self._probe
+        fetcher, probe = self._fetcher, self.probe
         assert fetcher is not None
         begun = probe.begin() if (started := perf_counter()) >= probe.due else None
         batch = fetcher.fetch(request.indices)
-        read, details = perf_counter() - started - fetcher.collate_seconds, () if begun is None else (probe.end(begun),)
+        read = perf_counter() - started - fetcher.collate_seconds
+        details: tuple[Detail, ...] = () if begun is None else (probe.end(begun),)
         if read > SLOW_SECONDS and (loop := fetcher.loop) is not None and loop.slowest_seconds > SLOW_SECONDS:
-            return batch, (
-                read,
-                0.0,
-                fetcher.collate_seconds,
-                (*details, Detail((loop.slowest_seconds, self.describe(request, loop.slowest)))),
-            )
+            details += (Detail((loop.slowest_seconds, self.describe(request, loop.slowest))),)
         return batch, (read, 0.0, fetcher.collate_seconds, details)
 
     def _seed_pipe(self, seed: int | None) -> None:

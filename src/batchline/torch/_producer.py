@@ -25,11 +25,12 @@ from batchline.torch._job import Fetched, FetchJob, FetchRequest, NoBatch
 
 # Batches of indices, each with its number in the epoch.
 Numbered: TypeAlias = Iterator[tuple[int, Sample]]
+_COUNTABLE = list, np.ndarray
 
 
 def _counted(indices: Sample, batched: bool) -> Sized:
     """Something as long as the batch, and never empty. PyTorch lets a batch's indices be anything."""
-    return indices if batched and isinstance(indices, list | np.ndarray) and len(indices) else (None,)
+    return indices if batched and isinstance(indices, _COUNTABLE) and len(indices) else (None,)
 
 
 class TorchProducer(BatchProducer):
@@ -49,13 +50,8 @@ class TorchProducer(BatchProducer):
         ahead: int,
         repetition: int,
     ) -> None:
-        self._job, self._numbered, self._config, self._ahead, self._repetition = (
-            job,
-            numbered,
-            config,
-            ahead,
-            repetition,
-        )
+        self._job, self._numbered, self._config = job, numbered, config
+        self._ahead, self._repetition = ahead, repetition
         self._turns = RoundRobin(checkpoint.turns or [0], checkpoint.next_worker)
         self._open: dict[FetchRequest, None] = {}  # asked for and not yet answered: a set, in order
         self._answered: deque[FetchRequest] = deque(maxlen=4)  # the pinning thread may hold the last of them

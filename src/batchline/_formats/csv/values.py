@@ -10,8 +10,10 @@ from batchline._errors import FormatError
 from batchline._formats.csv.layout import MISSING
 from batchline._formats.table_fields import Fields
 from batchline._formats.table_types import Place
+from batchline._io.parallel import cores, in_parallel
 
 _PROBE = 64  # values that are tried before a whole column is
+_ROWS_FOR_THREADS, _MOST_THREADS = 10_000, 4  # each thread holds a few copies of its column
 _GAPS = " \u00a0\u202f'’"
 
 
@@ -39,7 +41,18 @@ class Cells:
     def __init__(self, table: pa.Table, delimiter: str, decimal: str | None, place: Place) -> None:
         self._table, self._delimiter, self._decimal, self._place = table, delimiter, decimal, place
 
-    def typed(self, name: str, fields: Fields) -> pa.ChunkedArray:
+    def typed(self, fields: Fields) -> pa.Table:
+        """The columns that `fields` does not want stay as they are."""
+        names = self._table.column_names
+        wanted = set(fields.wanted or names)
+
+        def column(at: int) -> pa.ChunkedArray:
+            return self._typed(names[at], fields) if names[at] in wanted else self._table[at]
+
+        threads = min(cores(), _MOST_THREADS) if len(self._table) >= _ROWS_FOR_THREADS else 1
+        return pa.table(in_parallel(column, range(len(names)), threads), names)
+
+    def _typed(self, name: str, fields: Fields) -> pa.ChunkedArray:
         text, must_be_number = self._table[name], name in fields.numbers
         probe = _values(text[:_PROBE])
         may_be_number = probe.null_count == len(probe) or _share(probe, _NOT_PROSE) > 0 or must_be_number
