@@ -57,7 +57,7 @@ class ParametricUMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         betas: AdamW's two decay rates.
         weight_decay: AdamW's weight decay.
         batch_size: The number of edges in a step. Twice as many rows pass through the network.
-        max_steps: The number of steps. By default it is 200 + 12 × √rows with a native warm start and 16 × √rows
+        max_steps: The number of steps. By default it is 200 + 10 × √rows with a native warm start and 16 × √rows
             without, from 200 to 20,000. Raise it for more detail.
         patience: End the warm start, and then the fit, after this many steps without a better loss.
         target_loss: Stop when the loss is this low.

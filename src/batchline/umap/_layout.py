@@ -10,7 +10,7 @@ from batchline.umap._rows import Float32s
 from batchline.umap._settings import new_team
 
 START_DEVIATION = 4.0  # along the first principal axis
-SWEEPS = 200
+SWEEPS = 400
 _RATE = 5.0
 _RAMP = 0.6
 

@@ -102,7 +102,7 @@ class Settings:
         )
 
     def steps_for(self, rows: int) -> int:
-        usual = 200 + 12 * math.sqrt(rows) if self.native else max(16 * math.sqrt(rows), 200)
+        usual = 200 + 10 * math.sqrt(rows) if self.native else max(16 * math.sqrt(rows), 200)
         return self.max_steps or min(int(usual), 20_000)
 
 
