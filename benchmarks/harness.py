@@ -43,7 +43,7 @@ def rate(batches: Iterable[object], samples: int, epochs: int = 1) -> Callable[[
 def figure(value: float) -> str:
     """Three significant digits."""
     if abs(value) >= 1e6:
-        return f"{value / 1e6:.3g} M"
+        return f"{figure(value / 1e6)} M"
     return f"{float(f'{value:.3g}'):,g}"
 
 

@@ -29,20 +29,8 @@ BL_INLINE void write_from(const char* __restrict tokens, Run run, Output out) {
     for (int64_t i = 0; i < run.count; ++i) out.ids[run.place + i] = token_at<T>(tokens, i);
     return;
   }
-  // A batch outgrows the core's cache, so writing is what takes the time: go by whole lines, and ask for them early.
-  constexpr int64_t kLine = 8, kStep = 4 * kLine, kAhead = 16 * kLine;
-  const auto write = [&](int64_t at, int64_t count) __attribute__((always_inline)) {
-    const int64_t place = run.place + at;
-    for (int64_t later = place + kAhead; later < place + kAhead + count; later += kLine) {
-      for (int64_t* array : {out.ids, out.positions, out.labels}) __builtin_prefetch(array + later, 1);
-    }
-    write_three<T>(tokens + at * sizeof(T), count, run.position + at, out.ids + place, out.positions + place,
-                   out.labels + place);
-  };
-  int64_t at = std::min(run.count, -run.place & (kLine - 1));
-  write(0, at);
-  for (; at + kStep <= run.count; at += kStep) write(at, kStep);
-  write(at, run.count - at);
+  write_three<T>(tokens, run.count, run.position, out.ids + run.place, out.positions + run.place,
+                 out.labels + run.place);
 }
 
 BL_INLINE void write_any(const char* tokens, char kind, size_t item, Run run, Output out) {
@@ -94,7 +82,7 @@ std::vector<Piece> find_pieces(Corpus corpus, const uint16_t* order, const std::
 
 // Further on, the processor has noticed the stream.
 void prefetch(const char* tokens, size_t bytes) {
-  for (size_t at = 0; at < std::min<size_t>(bytes, 1024); at += 64) __builtin_prefetch(tokens + at);
+  for (size_t at = 0; at < std::min<size_t>(bytes, 8192); at += 64) __builtin_prefetch(tokens + at);
 }
 
 void write_tokens(const char* tokens, char kind, size_t item, Run run, Output out) {
