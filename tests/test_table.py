@@ -265,7 +265,7 @@ def test_a_decimal_becomes_the_nearest_float(kind):
 
 def test_far_dates_and_nanoseconds_survive_sparks_timestamps(tmp_path):
     parts = [np.array(["2024-01-01"], "M8[ns]"), np.array(["0001-01-01", "9999-12-31"], "M8[us]")]
-    for number, times in enumerate([*parts, fine := parts[0] + 1]):
+    for number, times in enumerate([*parts, fine := parts[0] + np.timedelta64(1, "ns")]):
         path = tmp_path / f"{number}.parquet"
         parquet.write_table(pa.table({"t": times}), path, use_deprecated_int96_timestamps=True, store_schema=False)
     assert bl.Table(tmp_path / "2.parquet")[0]["t"] == fine[0]
@@ -398,7 +398,7 @@ def test_categories_are_codes_in_sorted_order():
         ([[1.0], [2.0, 2.5]], {"dtypes": {"v": int}}, "2.5 in row 1"),
         ([1.0, 1e300], {"dtypes": {"v": "float32"}}, "in row 1 .*float32 cannot hold"),
         ([1.0, None], {"dtypes": {"v": int}}, "nan in row 1 .*nulls="),
-        ([datetime.date.max], {"dtypes": {"v": "M8[ns]"}}, "9999-12-31 in row 0"),
+        ([datetime.date(2000, 1, 1)] * 2 + [datetime.date.max], {"dtypes": {"v": "M8[ns]"}}, "9999-12-31 in row 2"),
         (["a"], {"dtypes": {"v": float}}, "holds string, which cannot become float64"),
         (["a", None], {"dtypes": {"v": "category"}}, "no value in row 1 .*nulls="),
         ([[1]], {"dtypes": {"v": "category"}}, "cannot be a category"),

@@ -178,5 +178,6 @@ def test_opening_local_tokens_imports_nothing_for_remote_files_or_the_cache(tmp_
     run_script(f"""
         import sys, batchline as bl
         assert len(bl.Tokens({str(tmp_path / "a.bin")!r}, 3)) == 3
-        assert not {{"batchline._io.remote", "batchline._io.cache", "multiprocessing"}} & set(sys.modules)
+        assert not {{"batchline._io.remote", "batchline._io.cache"}} & set(sys.modules)
+        assert "multiprocessing" not in sys.modules or sys.version_info >= (3, 14)  # see _workers/start_method.py
     """)

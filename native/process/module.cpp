@@ -9,6 +9,7 @@
 
 #include <cerrno>
 #include <cstdint>
+#include <cstdio>
 #include <thread>
 #include <vector>
 
@@ -28,6 +29,30 @@ namespace {
 [[noreturn]] void raise_errno() {
   PyErr_SetFromErrno(PyExc_OSError);
   throw nb::python_error();
+}
+
+// These two are in `os` only if Python was built against a recent C library, which conda's is not.
+int memory_file() {
+#ifdef __linux__
+  constexpr unsigned kCloseOnExec = 1;
+  const int fd = syscall(SYS_memfd_create, "batchline", kCloseOnExec);
+#else
+  FILE* file = tmpfile();
+  const int fd = file ? fcntl(fileno(file), F_DUPFD_CLOEXEC, 0) : -1;
+  if (file) fclose(file);
+#endif
+  if (fd < 0) raise_errno();
+  return fd;
+}
+
+int pidfd_open([[maybe_unused]] int pid) {
+#ifdef __linux__
+  constexpr long kNumber = 434;  // on every processor; old headers lack the name
+  if (const int fd = syscall(kNumber, pid, 0); fd >= 0) return fd;
+#else
+  errno = ENOSYS;
+#endif
+  raise_errno();
 }
 
 // Unlike Python's mmap, it holds no descriptor.
@@ -123,6 +148,8 @@ NB_MODULE(process, m) {
       .def_prop_ro("address", [](const Mapping& self) { return reinterpret_cast<uintptr_t>(self.data); })
       .def("populate", &Mapping::populate)
       .def("free_pages", &Mapping::free_pages);
+  m.def("memory_file", &memory_file);
+  m.def("pidfd_open", &pidfd_open);
   m.def("free_pages", &free_pages);
   m.def("exit_with", &exit_with);
   m.def("keep_freed_memory", &keep_freed_memory);

@@ -105,7 +105,8 @@ def test_a_samples_exception_comes_at_its_turn(workers, error):
             raise error(index)
         return index
 
-    ours, theirs = (kind(Calls(10, sample), 2, num_workers=workers) for kind in (DataLoader, data.DataLoader))
+    options = {"num_workers": workers, "multiprocessing_context": "fork" if workers else None}
+    ours, theirs = (kind(Calls(10, sample), 2, **options) for kind in (DataLoader, data.DataLoader))
     assert outcomes(iter(ours)) == outcomes(iter(theirs))
 
 
@@ -154,7 +155,7 @@ def test_a_replaced_worker_keeps_the_indices_and_repeats_no_random_number(tmp_pa
     with pytest.warns(RuntimeWarning, match="A new worker"):
         ours = list(DataLoader(dataset, num_workers=2))
     seed_all(0)
-    theirs = list(data.DataLoader(dataset, num_workers=2))
+    theirs = list(data.DataLoader(dataset, num_workers=2, multiprocessing_context="fork"))
     assert same(ours[:9], theirs[:9]) and same(ours[::2], theirs[::2])
     assert [index.item() for index, _ in ours] == list(range(20))
     assert len({number.item() for _, number in ours}) == 20

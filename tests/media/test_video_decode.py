@@ -7,7 +7,7 @@ import av
 import numpy as np
 import pytest
 from recordings import HEIGHT, WIDTH, plain_decode, remuxed, sound, video
-from support import check_promises, same
+from support import check_promises, run_script, same
 
 import batchline as bl
 from batchline import vision
@@ -69,6 +69,25 @@ def in_decoding_order(packets):
 )
 def test_so_is_it_in_files_that_were_cut_and_joined_without_encoding(make):
     check_every_frame(make())
+
+
+@pytest.mark.parametrize("format", ["mp4", "matroska"])
+def test_a_tag_that_is_not_utf_8_does_no_harm(format):
+    clean = video(format=format)
+    tagged = clean.replace(b"Lavf", "Käse".encode("latin-1"))
+    assert tagged != clean and same(Decode(4)(tagged), Decode(4)(clean))
+
+
+def test_nothing_needs_what_only_some_builds_of_python_have():
+    run_script(f"""
+        import os, sys
+        for name in ("memfd_create", "pidfd_open"):
+            vars(os).pop(name, None)
+        sys.path.append({os.path.dirname(__file__)!r})
+        import batchline as bl, batchline.video, recordings
+        clips = bl.DataLoader([recordings.video()] * 2, 2, transform=batchline.video.Decode(4), num_workers=1)
+        assert next(iter(clips)).shape[:2] == (2, 4)
+    """)
 
 
 @pytest.mark.parametrize("claimed", [5, 5000])

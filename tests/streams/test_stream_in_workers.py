@@ -178,10 +178,8 @@ def test_a_samples_error_is_passed_and_the_streams_is_not():
 def test_an_iterable_dataset_gives_pytorchs_batches(torch_streams, workers, drop_last, recwarn):
     from torch.utils.data import DataLoader
 
-    loaders = [
-        kind(torch_streams["plain"](21), 2, num_workers=workers, drop_last=drop_last)
-        for kind in (bl.DataLoader, DataLoader)
-    ]
+    options = {"num_workers": workers, "drop_last": drop_last, "multiprocessing_context": "fork" if workers else None}
+    loaders = [kind(torch_streams["plain"](21), 2, **options) for kind in (bl.DataLoader, DataLoader)]
     ours, theirs = ([batch[0].tolist() for batch in loader] for loader in loaders)
     assert ours == theirs and len(loaders[0]) == len(loaders[1])
 
@@ -227,7 +225,7 @@ def test_a_stream_splits_by_pytorchs_own_workers_too():
             return iter(self.stream)
 
     for kind in (data.DataLoader, bl.DataLoader):
-        assert sorted(kind(Wrapper(), None, num_workers=2)) == list(range(20))
+        assert sorted(kind(Wrapper(), None, num_workers=2, multiprocessing_context="fork")) == list(range(20))
 
 
 def test_spawned_workers_give_the_same_batches():

@@ -138,13 +138,19 @@ def as_dtype(dtype: np.dtype | None, values: np.ndarray, name: str, place: Place
     """Floats may be rounded. Any other change to a value is an error."""
     if dtype is None or values.dtype == dtype:
         return values
-    with np.errstate(invalid="ignore", over="ignore"):
-        result = values.astype(dtype)
-        if dtype.kind in "fc":
-            changed = np.isinf(result) & np.isfinite(values)
-        else:
-            times = dtype.kind in "mM" or values.dtype.kind in "mM"
-            changed = (result.astype(values.dtype) if times else result) != values
+    try:
+        with np.errstate(invalid="ignore", over="ignore"):
+            result = values.astype(dtype)
+            if dtype.kind in "fc":
+                changed = np.isinf(result) & np.isfinite(values)
+            else:
+                times = dtype.kind in "mM" or values.dtype.kind in "mM"
+                changed = (result.astype(values.dtype) if times else result) != values
+    except OverflowError:  # a recent NumPy refuses a time that is out of range, and does not say which
+        if half := len(values) // 2:
+            as_dtype(dtype, values[:half], name, place)
+            as_dtype(dtype, values[half:], name, lambda row: place(half + row))
+        changed = np.ones(1, bool)
     if changed.any():
         row = int(changed.argmax())
         advice = "give a value for it in nulls=" if values[row] != values[row] else "give another type in dtypes="

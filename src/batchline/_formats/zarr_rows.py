@@ -37,7 +37,8 @@ def read_rows(files: ZarrFiles, member: str, metadata: ArrayMetadata, start: int
         index = None
         if shard and index_codecs is not None:
             size = 16 * (file_rows // height) + 4 * len(index_codecs)
-            content = files.read(key, slice(0, size) if shard.index_location.value == "start" else slice(-size, None))
+            at_start = shard.to_dict()["configuration"]["index_location"] == "start"
+            content = files.read(key, slice(0, size) if at_start else slice(-size, None))
             if content is None:
                 return None
             index = _decoded(content, index_codecs).view("<u8").reshape(file_rows // height, 2)

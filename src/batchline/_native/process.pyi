@@ -14,6 +14,12 @@ class Mapping:
     def free_pages(self) -> None:
         """Give the memory behind it back, where the system can."""
 
+def memory_file() -> int:
+    """The descriptor of a new file that has no name. On Linux it lies in memory."""
+
+def pidfd_open(pid: int, /) -> int:
+    """A descriptor that becomes readable when the process ends."""
+
 def free_pages(fd: int, offset: int, size: int, /) -> None:
     """Give part of a file's memory back, where the system can."""
 

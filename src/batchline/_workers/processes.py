@@ -17,6 +17,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Generic, cast
 
 from batchline._context.running import HEARTBEAT, PLACE, SLOT, STOP, WorkerInfo
+from batchline._native.process import pidfd_open
 from batchline._workers.child import BOOTING, GROUP_MICROSECONDS, STARTING, serve
 from batchline._workers.libraries import thread_pools
 from batchline._workers.limits import ulimits
@@ -74,8 +75,8 @@ class _Child(Generic[TaskT, ResultT]):
         os.set_blocking(self.fd, False)
         try:
             # A pipe would stay open in whatever processes the dataset has forked.
-            self.death = os.pidfd_open(self.process.pid or 0)
-        except (AttributeError, OSError):
+            self.death = pidfd_open(self.process.pid or 0)
+        except OSError:
             self.death = os.dup(self.process.sentinel)
 
     def ends_by(self, deadline: float) -> bool:

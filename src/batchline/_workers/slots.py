@@ -4,7 +4,6 @@ It is one anonymous, sparse file, so it needs no space in /dev/shm and a single 
 it, and each takes only the memory that has been written, so a slot grows with its batch and never moves.
 """
 
-import contextlib
 import ctypes
 import os
 import resource
@@ -14,7 +13,7 @@ from multiprocessing import reduction
 from typing import Protocol
 
 from batchline._context.running import PROGRESS_BYTES
-from batchline._native.process import Mapping, free_pages
+from batchline._native.process import Mapping, free_pages, memory_file
 from batchline._workers.limits import naming_ulimits, ulimits
 
 _STRIDE = 1 << 36
@@ -108,7 +107,7 @@ class Slots:
         stride = min(_STRIDE, limit // (2 * self._most) >> 16 << 16) if limited else _STRIDE
         if not stride:
             raise MemoryError(f"process workers have no room for their batches. {_file_limit_advice()}")
-        self.file = SlotFile(_anonymous_file(), stride)
+        self.file = SlotFile(memory_file(), stride)
         self.released = ReleasedSlots()  # finalizers append, on any thread
         self.released.room, self.released.owner = most_idle, os.getpid()
         self._lines = 0
@@ -169,12 +168,3 @@ class Slots:
             self._sweep()
             os.close(self.file.fd)
             self.file = SlotFile(-1, 0)
-
-
-def _anonymous_file() -> int:
-    with contextlib.suppress(AttributeError):  # only Linux has it, and not in every build of Python
-        return os.memfd_create("batchline")
-    import tempfile
-
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())

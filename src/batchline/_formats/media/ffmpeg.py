@@ -12,6 +12,7 @@ from batchline._errors import FormatError
 from batchline._formats.media import containers
 from batchline._formats.media.file import MediaFile, cut_short
 from batchline._native.core import empty
+from batchline._types import Sample
 
 if TYPE_CHECKING:
     from av.container import InputContainer
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 MOST_PIXELS = 2**26
 
+# Before PyAV 19, a tag that is not UTF-8 would fail the whole file.
+_ANY_TAGS: dict[str, Sample] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
 _CHECKS = {"mp4": containers.check_mp4, "matroska": containers.check_matroska, "avi": containers.check_riff}
 _SAMPLE_TYPES: dict[str, np.dtype] = {"s16": np.dtype(np.int16), "s32": np.dtype(np.int32), "flt": np.dtype(np.float32)}
 
@@ -45,7 +48,7 @@ def open_track(
     options = {"fd": str(file.fileno()), "protocol_whitelist": "fd", "max_pixels": str(MOST_PIXELS)}
     if not probe:
         options |= {"probesize": "32", "codec_whitelist": "none"}
-    with ffmpeg_errors(), av.open("fd:", format=kind, options=options, metadata_errors="replace") as container:
+    with ffmpeg_errors(), av.open("fd:", format=kind, options=options, **_ANY_TAGS) as container:
         cover = av.stream.Disposition.attached_pic
         tracks = [stream for stream in container.streams if stream.type == track and not stream.disposition & cover]
         if not tracks:

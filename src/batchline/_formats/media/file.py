@@ -11,6 +11,7 @@ import numpy as np
 from batchline._errors import FormatError
 from batchline._io.fork_gate import delaying_fork
 from batchline._io.locations import local_only
+from batchline._native.process import memory_file
 from batchline._types import Sample
 
 SOUND_SUFFIXES = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".m4a")
@@ -41,7 +42,7 @@ class MediaFile:
     def fileno(self) -> int:
         """For a library, which reads a descriptor without the GIL, and cannot take its name for a URL."""
         if self._fd < 0 and self._data is not None:
-            self._fd = os.memfd_create("batchline-media")
+            self._fd = memory_file()
             with open(self._fd, "wb", closefd=False) as copy:
                 copy.write(self._data)
         os.lseek(self._fd, 0, os.SEEK_SET)
