@@ -85,7 +85,7 @@ def mels():
         samples = lhotse.Recording.from_file(path).load_audio()[:, :480_000]
         return fbank.extract(np.pad(samples, [(0, 0), (0, 480_000 - samples.shape[1])]), 16000)
 
-    paths, decode, mel = files("SPEECH", "*.flac", 96), audio.Decode(16000, seconds=30), audio.LogMel()
+    paths, decode, mel = files("SPEECH", "*.flac", 480), audio.Decode(16000, seconds=30), audio.LogMel()
     peers = {"soundfile with `WhisperFeatureExtractor`": by_transformers, "lhotse": by_lhotse}
 
     def spectrogram(samples):
@@ -112,7 +112,7 @@ def stretches():
     for kind in ("FLAC", "WAV"):
         with tempfile.NamedTemporaryFile() as file:
             soundfile.write(file.name, samples, sample_rate, "PCM_16", format=kind)
-            paths, work = [file.name] * 96, f"a random 5 s of a 10-minute {kind} file, resampled"
+            paths, work = [file.name] * 960, f"a random 5 s of a 10-minute {kind} file, resampled"
             compare(work, paths, decode, {"soundfile with a seek, and soxr": by_soundfile}, "stretches")
             split(work, paths, decode, {"codec": ["decode_frames", "_cdata_io"], "soxr": ["resample"]})
 
@@ -121,7 +121,7 @@ def clips():
     from torchcodec.decoders import VideoDecoder
     from torchvision.transforms import v2
 
-    crop, paths = v2.RandomResizedCrop(224), files("VIDEOS", "*.mp4", 16)
+    crop, paths = v2.RandomResizedCrop(224), files("VIDEOS", "*.mp4", 96)
     for stride in (1, 4):
         span = 15 * stride + 1
 

@@ -35,8 +35,11 @@ def epochs(paths: list[str], cache: Path) -> None:
         "two workers, sample by sample through a transform": bl.DataLoader(
             shards, 256, shuffle=True, num_workers=2, transform=lambda sample: sample
         ),
+        "two persistent workers, through a transform": bl.DataLoader(
+            shards, 256, shuffle=True, num_workers=2, transform=lambda sample: sample, persistent_workers=True
+        ),
     }
-    runs = {name: rate(loader, len(shards), 1 if "transform" in name else 5) for name, loader in ours.items()}
+    runs = {name: rate(loader, len(shards), 5) for name, loader in ours.items()}
     for name, found in medians(runs).items():
         row(f"`Shards`, {name}", f"{figure(found)} samples/s", f"webdataset {figure(peer)}", found / peer)
 

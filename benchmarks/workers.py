@@ -33,7 +33,7 @@ class Small(Ready):
         self.length, self.images = length, kind(fashion_mnist()[0][:length].astype(np.float32))
 
     def __getitem__(self, index):
-        return {"image": self.images[index], "label": index % 10}
+        return {"image": self.images[index % 60_000], "label": index % 10}
 
 
 class PurePython(Ready):
@@ -68,10 +68,10 @@ def bare_forks(dataset):
     return lambda: len(dataset) / seconds(run)
 
 
-def compare(work, dataset, workers=2, instead=None, **options):
-    with bl.DataLoader(dataset, 64, True, num_workers=workers, output="torch", **options) as ours:
+def compare(work, dataset, workers=2, instead=None):
+    with bl.DataLoader(dataset, 64, True, num_workers=workers, output="torch") as ours:
         theirs = partial(torch.utils.data.DataLoader, dataset, 64, True)
-        runs = {0: epoch_rate(theirs()), 2: epoch_rate(theirs(num_workers=2, **options))}
+        runs = {0: epoch_rate(theirs()), 2: epoch_rate(theirs(num_workers=2))}
         found = medians({"ours": instead or epoch_rate(ours), **runs})
     print({name: figure(value) for name, value in found.items()}, file=sys.stderr)
     best = max((0, 2), key=found.get)
@@ -102,12 +102,13 @@ def memory_by_epoch(dataset, **arguments):
 
 if __name__ == "__main__":
     compare("ready 3 × 224 × 224 `float32` tensors", Ready(3200))
+    compare("the same, in an epoch ten times as long", Ready(32_000))
     compare("dicts of a 28 × 28 `float32` array and a label", Small(60_000))
-    compare("the same, persistent workers on both sides", Small(60_000), persistent_workers=True)
+    compare("the same, in an epoch ten times as long", Small(600_000))
     compare("the same, ours with no workers", Small(60_000), workers=0)
     tensors = Small(60_000, torch.from_numpy)
     compare("dicts of a 28 × 28 `float32` tensor and a label", tensors)
-    compare("the same, `prefetch_factor=16` on both sides", tensors, prefetch_factor=16)
+    compare("the same, in an epoch ten times as long", Small(600_000, torch.from_numpy))
     compare("the same, ours with no workers", tensors, workers=0)
     compare("the same, the limit: two forks that collate and hand nothing over", tensors, instead=bare_forks(tensors))
     compare("samples that spend their time in Python", PurePython(3200))

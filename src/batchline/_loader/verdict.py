@@ -81,7 +81,7 @@ def judge(meter: Meter, config: WorkerConfig, reading: str, cores: int | None = 
         return Verdict(
             "sample",
             f"Loading {description} took {seconds:.3g} s, and the batches behind it had to wait. "
-            "Repair it or leave it out; slowest lists any others.",
+            "Unless it was waiting for a download, repair it or leave it out; slowest lists any others.",
         )
     stages = stage_seconds(stats)
     stage = max(stages, key=stages.__getitem__)
