@@ -127,6 +127,7 @@ def test_tensors_are_stacked_as_torch_stacks_them(shape, dtype, kinds):
         assert torch.equal(found, expected)
 
 
+@pytest.mark.skipif(not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"), reason="this PyTorch is too old for it")
 def test_only_plain_tensors_are_stacked_natively():
     out, row = torch.zeros(2, 2, 3), torch.ones(2, 3)
     for odd in (row.to_sparse(), row.to("meta"), row.reshape(3, 2), row[None], row.numpy(), row.int()):

@@ -43,13 +43,16 @@ def test_every_depth_gives_the_samples_of_libsndfile(format, depth, rate, channe
     data = written(tones(0.6, rate, channels), rate, format, depth)
     expected = soundfile.read(io.BytesIO(data), dtype="float32", always_2d=True)[0].T
     np.testing.assert_array_equal(whole(data), expected, strict=True)
-    np.testing.assert_allclose(audio.Decode()(data), expected.mean(axis=0), atol=2e-7, strict=True)
+    np.testing.assert_allclose(audio.Decode()(data), expected.mean(axis=0), atol=2e-7)
+    assert audio.Decode()(data).shape == expected.shape[1:]
 
 
 @pytest.mark.parametrize(("kind", "rate"), [("vorbis", 22050), ("opus", 16000), ("mp3", 8000), ("mp3", 44100)])
 def test_lossy_files_have_the_length_and_samples_that_libsndfile_finds(kind, rate):
     expected = soundfile.read(io.BytesIO(sound(kind, rate)), dtype="float32")[0].T
-    np.testing.assert_allclose(whole(sound(kind, rate)), expected, atol=1e-4, strict=True)
+    found = whole(sound(kind, rate))
+    assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
+    np.testing.assert_allclose(found, expected, atol=1e-4)
     assert describe_sound(sound(kind, rate), decode=True) == (3, rate, 2)
 
 

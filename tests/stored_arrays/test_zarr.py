@@ -91,6 +91,8 @@ def test_an_array_on_a_bucket_keeps_the_keys_that_it_was_opened_with(tmp_path):
 
 @pytest.mark.parametrize("dtype", [">i2", "c8", "?", "M8[s]", "U3", "S3", "T", [("a", "i1"), ("b", "<f4")]], ids=str)
 def test_every_type_gives_the_batches_of_an_array_in_memory(tmp_path, dtype):
+    if dtype == "T" and np.__version__.startswith("1."):
+        pytest.skip("strings of any length came with NumPy 2")
     values = np.arange(20).astype(dtype)
     zarr.create_array(tmp_path / "a.zarr", data=values, chunks=(8,), zarr_format=2)
     ours, expected = bl.Arrays(tmp_path / "a.zarr"), bl.Arrays(values)
