@@ -26,6 +26,7 @@ SCRIPTS = {
     "hub_requests": "Requests to the Hub",
     "images": "Images",
     "recipes": "Image recipes",
+    "images_split": "Where an image's time goes",
     "images_parity": "The crops beside torchvision's",
     "vision_parity": "Images beside torchvision's",
     "media": "Sound and video",
