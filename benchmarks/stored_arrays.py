@@ -1,6 +1,6 @@
 """Shuffled rows of compressed HDF5 and Zarr arrays, and of a sparse matrix on disk.
 
-Each of our rounds opens the arrays with an empty cache, so every chunk is decoded within it. PyTorch's loader reads
+Unless a row says otherwise, each of our rounds opens the arrays with an empty cache. PyTorch's loader reads
 one row at a time through h5py or zarr, and is timed on 4,096 random rows with the better of 0 and 2 workers.
 
 The sparse matrices have 20,000 columns, 5 % of them counts, in annbatch's own layout. The one of 20,000 rows can be
@@ -26,7 +26,7 @@ import zlib
 from pathlib import Path
 
 import numpy as np
-from harness import drain, fashion_mnist, figure, medians, row, seconds
+from harness import drain, fashion_mnist, figure, medians, rate, row, seconds
 
 BATCH = 256
 GENES = 20_000
@@ -135,11 +135,13 @@ def beside_annbatch(peer, path, cells):
 
     def theirs(block):
         print(json.dumps([path, block]), file=peer.stdin, flush=True)
-        rate, mixing[block] = json.loads(peer.stdout.readline())
-        return rate
+        speed, mixing[block] = json.loads(peer.stdout.readline())
+        return speed
 
     ours = cold_rate(lambda: bl.Arrays(path), num_workers=2)
-    rates = medians({"ours": ours, 512: lambda: theirs(512), 64: lambda: theirs(64)}, warm_up=False)
+    with tempfile.TemporaryDirectory() as os.environ["BATCHLINE_CACHE"]:
+        again = rate(bl.DataLoader(bl.Arrays(path), BATCH, shuffle=True, num_workers=2), cells)
+        rates = medians({"ours": ours, "again": again, 512: lambda: theirs(512), 64: lambda: theirs(64)})
     for block in (512, 64):
         row(
             f"{cells:,} sparse rows from Zarr, batch {BATCH}; classes in a batch, of 100 sorted ones",
@@ -147,6 +149,9 @@ def beside_annbatch(peer, path, cells):
             f"annbatch, blocks of {block}: {figure(rates[block])}; {mixing[block]:.0f}",
             rates["ours"] / rates[block],
         )
+    best = max(rates[512], rates[64])
+    work = "the same in a later epoch, whose chunks are in the cache"
+    row(work, f"{figure(rates['again'])} rows/s", f"annbatch: {figure(best)}", rates["again"] / best)
 
 
 def serve_annbatch():

@@ -1,6 +1,7 @@
 """Sleeps plant the causes where a real run is needed. The verdict's other cases are tested on given timings."""
 
 import json
+import pickle
 import time
 
 import numpy as np
@@ -182,3 +183,13 @@ def test_an_adaptive_loader_says_why_it_advises_a_number():
 def test_a_slow_lambda_is_named_by_its_line():
     stats = after_a_pass(bl.DataLoader(range(12), 2, transform=[abs, lambda value: slowly(value) + 1]))
     assert "in its step lambda at test_stats.py:" in str(stats)
+
+
+def test_stats_keep_their_verdict_when_the_loader_goes_on_and_when_pickled():
+    loader = bl.DataLoader(range(40), 4)
+    before = loader.stats()
+    list(loader)
+    after = loader.stats()
+    list(loader)
+    assert str(before) == "No batch has been loaded yet." and str(after).startswith("10 batches (40 samples)")
+    assert str(pickle.loads(pickle.dumps(after))) == str(after)

@@ -68,6 +68,17 @@ def test_any_rows_of_a_usual_layout_are_read_without_the_pipeline_of_zarr(tmp_pa
         assert same(read_rows(ZarrFiles(str(tmp_path / "a.zarr"), None), "", metadata, start, stop), VALUES[start:stop])
 
 
+@pytest.mark.parametrize("rows", [5, 20])
+def test_a_blosc_chunk_of_another_size_is_an_error(tmp_path, rows):
+    for name, height in ("a", 10), ("b", rows):
+        options = {"chunks": (height, *VALUES.shape[1:]), "compressors": zarr.codecs.BloscCodec()}
+        zarr.create_array(tmp_path / f"{name}.zarr", data=VALUES, **options)
+        assert same(whole(bl.Arrays(tmp_path / f"{name}.zarr")), VALUES)
+    (tmp_path / "a.zarr/c/0/0").write_bytes((tmp_path / "b.zarr/c/0/0").read_bytes())
+    with pytest.raises(bl.FormatError, match=r"rows 0 to 9 .*damaged"):
+        whole(bl.Arrays(tmp_path / "a.zarr"))
+
+
 def test_a_damaged_shard_index_is_an_error(tmp_path):
     write(tmp_path / "a.zarr", layout="3, sharded by rows")
     content = (path := tmp_path / "a.zarr/c/0/0").read_bytes()

@@ -117,9 +117,7 @@ class ArrayFormat(Format):
         else:
             arrays = [_in_type(self.read(place, "", start, stop), self.dtype)]
         out.expect(sum(array.nbytes for array in arrays) + 1)
-        for array in arrays:
-            out.write(array.reshape(-1).view(np.uint8).data)
-        out.write(b"\0")  # an empty file cannot be mapped
+        out.write(*(array.reshape(-1).view(np.uint8).data for array in arrays), b"\0")  # an empty file cannot be mapped
         return stop - start, json.dumps([array.nbytes for array in arrays]).encode()
 
     def _sparse_rows(self, place: ChunkPlace, start: int, stop: int) -> list[np.ndarray]:

@@ -1,6 +1,7 @@
 """What a loader counts and times."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from itertools import chain
 from typing import NamedTuple
@@ -55,7 +56,8 @@ class Stats:
     device_seconds: float = 0.0
     slowest: tuple[SlowSample, ...] = ()
 
-    _report = ""
+    def __post_init__(self) -> None:
+        self._report: Callable[[], str] | None = None
 
     def as_dict(self) -> dict[str, float]:
         """The numbers, for a logger: all but `backend`, and of `slowest` only the first's `slowest_seconds`."""
@@ -63,7 +65,7 @@ class Stats:
         return numbers | {"slowest_seconds": self.slowest[0].seconds if self.slowest else 0.0}
 
     def __str__(self) -> str:
-        return self._report or repr(self)
+        return self._report() if self._report else repr(self)
 
 
 class Meter:

@@ -1,6 +1,8 @@
 """From a loader's timings to the cause of the consumer's waiting, and a cure. `stats()` and `bench` share it."""
 
+from copy import copy
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from batchline._loader.producer import INDEXED, MANY_READERS, ONE_READER
@@ -30,9 +32,16 @@ _TOO_SHORT = Verdict("none", "Most of the wait was for the first batch. Run for 
 def report(meter: Meter, config: WorkerConfig, reading: str, may_adapt: bool) -> Stats:
     """A copy of the totals that prints its verdict. With `may_adapt`, the loader takes "adaptive"."""
     stats = replace(meter.add_up(), workers=config.count, backend=config.backend if config.count else None)
-    if not stats.batches:
-        stats._report = "No batch has been loaded yet."
-        return stats
+    # A loop may ask in every step, so the verdict waits until it is printed.
+    then = copy(meter)
+    then.totals, then.pending, then.steps = copy(stats), [], meter.steps.copy()
+    stats._report = partial(_text, then, config, reading, may_adapt)
+    return stats
+
+
+def _text(meter: Meter, config: WorkerConfig, reading: str, may_adapt: bool) -> str:
+    if not (stats := meter.totals).batches:
+        return "No batch has been loaded yet."
     workers = f"{config.count} worker{'s' * (config.count > 1)} ({config.backend})"
     stages = ", ".join(f"{stage} {seconds:.3g} s" for stage, seconds in stage_seconds(stats).items() if seconds)
     verdict = judge(meter, config, reading)
@@ -45,13 +54,12 @@ def report(meter: Meter, config: WorkerConfig, reading: str, may_adapt: bool) ->
         )
     elif verdict.workers is not None:
         advice += f" Try num_workers={verdict.workers}" + (", or 'adaptive'." if adapts else ".")
-    stats._report = (
+    return (
         f"{stats.batches:,} batches ({stats.samples:,} samples) in {stats.elapsed_seconds:.3g} s, "
         f"with {workers if config.count else 'no workers'}. Your loop waited {stats.wait_seconds:.3g} s "
         f"({stats.wait_seconds / stats.elapsed_seconds:.0%}), {stats.startup_seconds:.3g} s of it for first batches.\n"
         f"Time in each stage, over all workers: {stages}.\n{advice}"
     )
-    return stats
 
 
 def stage_seconds(stats: Stats) -> dict[str, float]:
