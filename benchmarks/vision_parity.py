@@ -57,14 +57,14 @@ def operation(name, amount, mode):
 
 def resized_crop(mode):
     ours = vision.RandomResizedCrop(224, interpolation=mode)
-    box = lambda image: random_box(draw_key(), *image.shape[1:], ours.scale, ours.ratio)  # noqa: E731
+    box = lambda image: random_box(draw_key(), *image.shape[1:], ours._scale, ours._ratio)  # noqa: E731
     return ours, lambda image: F.resized_crop(image, *box(image), [224, 224], MODES[mode])
 
 
 def erasing():
     ours = vision.RandomErasing(1, value=(9, 99, 199))
     ours._box = lambda height, width: Box(3, 5, height // 2, width // 3)
-    colour = torch.tensor(ours.value)[:, None, None]
+    colour = torch.tensor(ours._value)[:, None, None]
     return ours, lambda image: F.erase(image, *ours._box(*image.shape[1:]), colour)
 
 
