@@ -9,18 +9,18 @@ DOCS = Path(__file__).parents[1] / "docs"
 # A bar's label, the peer's name, and the text by which its row is found: the first row that has all of it.
 BARS = [
     ("Tar shards of small samples", "webdataset", ["`Shards`, two workers"]),
-    ("Arrays (Fashion-MNIST)", "PyTorch", ["Fashion-MNIST `uint8`", "torch"]),
-    ("Drop-in on a TensorDataset", "PyTorch", ["Drop-in", "TensorDataset"]),
-    ("A stream of tar shards", "webdataset", ["`Stream`", "read once"]),
-    ("A whole image recipe", "torchvision", ["`TrivialAugmentWide`, normalise", "torchvision"]),
-    ("JPEG to batch", "PyTorch with Pillow", ["random resized crop", "Pillow"]),
-    ("Large tensors from workers", "PyTorch", ["ready 3 × 224 × 224"]),
-    ("JPEG to batch", "mlx-data", ["random resized crop", "mlx"]),
+    ("Arrays in memory", "PyTorch", ["Fashion-MNIST `uint8`", "torch"]),
+    ("Packed rows of tokens", "Megatron", ["shuffled packed rows"]),
+    ("Shuffled rows of HDF5", "PyTorch with h5py", ["gzip HDF5"]),
+    ("Shuffled rows of Parquet", "Hugging Face datasets", ["| Parquet |", "`datasets`"]),
+    ("Image classification recipe", "torchvision", ["`TrivialAugmentWide`, normalise", "torchvision"]),
+    ("Image segmentation recipe", "torchvision", ["Segmentation:", "torchvision"]),
+    ("Speech to spectrograms", "lhotse", ["log-mels", "lhotse"]),
     ("UMAP fit", "umap-learn", ["Fashion-MNIST: fit"]),
-    ("Pure-Python samples", "PyTorch", ["spend their time in Python"]),
-    ("Tiny tensors from workers", "PyTorch, no workers", ["`float32` tensor and a label"]),
+    ("Video clips", "torchcodec", ["stride 1", "torchcodec"]),
+    ("Sparse rows, first epoch", "annbatch", ["80,000 sparse rows", "blocks of 512"]),
 ]
-LEFT, DECADE, ROW = 440, 140, 26
+LEFT, DECADE, ROW = 460, 130, 26
 
 
 def ratio(rows, marks):
