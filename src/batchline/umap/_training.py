@@ -120,6 +120,8 @@ class Trainer:
         heads, tails = np.split(self._inputs(self._fixed_ends) * gain, 2)
         # As a share of a typical edge. A network can learn few rows by heart, so they need more.
         share = np.clip(_JITTER * (total := len(self._graph.starts) - 1) ** -0.3, 0.2, 1)
+        if self._settings.target_weight:  # labels part rows that lie close together, which noise would mix again
+            share /= 4
         # A given graph may join rows that lie far apart, and noise of that size would blur them all.
         some = torch.from_numpy(self._inputs(self._rng.choice(total, min(total, 8192), replace=False)) * gain)
         reach = (
