@@ -388,3 +388,14 @@ def test_what_pythons_writer_wrote_comes_back(tmp_path_factory, rows, delimiter,
     path = tmp_path_factory.getbasetemp() / "written.csv"
     path.write_bytes(text.getvalue().encode())
     assert list(zip(*columns(bl.Table(path)).values(), strict=True)) == rows
+
+
+def test_a_long_file_whose_columns_convert_on_threads_gives_the_same_values_warnings_and_error(tmp_path):
+    lines = [f"{row},{row}.5,{row},{row}" for row in range(12_000)]
+    lines[11_000] = "11000,11000.5,5 %,7 %"
+    (path := tmp_path / "a.csv").write_text("\n".join(["a,b,c,d", *lines]))
+    with pytest.warns(UserWarning, match="row 11000 .*read as text") as caught:
+        table = bl.Table(path)
+    assert len(caught) == 2 and table[11_999] == {"a": 11_999, "b": 11_999.5, "c": "11999", "d": "11999"}
+    with pytest.raises(bl.FormatError, match=r"row 11000 .*column 'c'"):
+        bl.Table(path, {"x": ["a", "c", "d"]})

@@ -29,6 +29,12 @@ DEPTHS += [("FLAC", "PCM_S8"), ("FLAC", "PCM_16"), ("FLAC", "PCM_24"), ("RF64", 
 whole = audio.Decode(mono=False)
 
 
+def assert_close(found, expected, atol):
+    """NumPy 1.26's assert_allclose has no `strict`."""
+    assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
+    np.testing.assert_allclose(found, expected, atol=atol)
+
+
 def stretch(data, key, total, count, rate, **arguments):
     """A random stretch, and where it should begin."""
     with keyed(key):
@@ -43,16 +49,13 @@ def test_every_depth_gives_the_samples_of_libsndfile(format, depth, rate, channe
     data = written(tones(0.6, rate, channels), rate, format, depth)
     expected = soundfile.read(io.BytesIO(data), dtype="float32", always_2d=True)[0].T
     np.testing.assert_array_equal(whole(data), expected, strict=True)
-    np.testing.assert_allclose(audio.Decode()(data), expected.mean(axis=0), atol=2e-7)
-    assert audio.Decode()(data).shape == expected.shape[1:]
+    assert_close(audio.Decode()(data), expected.mean(axis=0), 2e-7)
 
 
 @pytest.mark.parametrize(("kind", "rate"), [("vorbis", 22050), ("opus", 16000), ("mp3", 8000), ("mp3", 44100)])
 def test_lossy_files_have_the_length_and_samples_that_libsndfile_finds(kind, rate):
     expected = soundfile.read(io.BytesIO(sound(kind, rate)), dtype="float32")[0].T
-    found = whole(sound(kind, rate))
-    assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
-    np.testing.assert_allclose(found, expected, atol=1e-4)
+    assert_close(whole(sound(kind, rate)), expected, 1e-4)
     assert describe_sound(sound(kind, rate), decode=True) == (3, rate, 2)
 
 
