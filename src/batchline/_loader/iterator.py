@@ -52,7 +52,7 @@ class EpochIterator:
     """
 
     def __init__(self, producer: BatchProducer, context: LoaderContext) -> None:
-        self._producer, self._context, self._tuner = producer, context, context.tuner
+        self._producer, self._context = producer, context
         self._meter, self._totals = context.meter, context.meter.totals
         self._last_seen = 0.0  # when the consumer last left this iterator
         self._least = 0
@@ -110,8 +110,8 @@ class EpochIterator:
         self._refuse_if_closed()
         context = self._context
         config = context.settled(self._producer, off_thread=loop is not None)
-        if self._tuner is not None:
-            self._least, config = config.count, replace(config, count=self._tuner.count(config.count))
+        if context.tuner is not None:
+            self._least, config = config.count, replace(config, count=context.tuner.count(config.count))
         self._meter.config = config
         self._lease = WorkerLease(context.manager, config)
         try:
@@ -172,7 +172,7 @@ class EpochIterator:
         totals = self._totals
         totals.batches += 1
         totals.samples += count
-        if (tuner := self._tuner) is not None and totals.batches >= tuner.due and (lease := self._lease):
+        if (tuner := self._context.tuner) is not None and totals.batches >= tuner.due and (lease := self._lease):
             self._meter.config = lease.config
             lease.wanted = tuner.observe(lease.config, self._least, batch)
         return batch

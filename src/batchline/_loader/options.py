@@ -97,6 +97,7 @@ class Placement:
     def __init__(self, distributed: bool | ProcessGroup | None, rank: int | None, world_size: int | None) -> None:
         self._distributed = distributed
         self._known: Ranks | None = None
+        # Checking for a protocol is slow, and the drop-in passes True in every epoch.
         group = distributed if not isinstance(distributed, bool) and isinstance(distributed, ProcessGroup) else None
         if group is None and distributed not in (None, True, False):
             raise TypeError(

@@ -76,7 +76,7 @@ class Meter:
         self.pending: list[Timing] = []
         self.config: WorkerConfig | None = None  # of the latest pass
         self.passes = 0
-        self.probe = Probe()  # for a job that lasts only one pass, and runs in the consumer
+        self.probe = Probe()  # for the drop-in, whose job lasts only one pass
         self.probed = self.blocked = 0.0
         self.steps: Counter[str] = Counter()
 

@@ -14,7 +14,6 @@ from torch.utils.data._utils.pin_memory import pin_memory
 from torch.utils.data.dataloader import _BaseDataLoaderIter, _DatasetKind, _sharding_worker_init_fn
 from torch.utils.data.graph_settings import apply_sharding
 
-from batchline._context.timing import Probe
 from batchline._errors import StateError
 from batchline._loader.iterator import EpochIterator, LoaderContext
 from batchline._loader.options import Placement
@@ -59,7 +58,7 @@ class TorchIterator(_BaseDataLoaderIter):
 
     def _set_up(self, loader: DataLoader) -> LoaderContext:
         iterable, count = self._dataset_kind == _DatasetKind.Iterable, self._num_workers
-        batched, probe = self._auto_collation, Probe() if count else self._meter.probe
+        batched, probe = self._auto_collation, self._meter.probe
         job = FetchJob(self._dataset, iterable, batched, self._collate_fn, self._drop_last, self._base_seed, probe)
         job.worker_init_fn = loader.worker_init_fn if count else None
         if isinstance(self._dataset, IterDataPipe | MapDataPipe):
